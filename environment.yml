@@ -1,0 +1,18 @@
+# `make env` builds this in ./.conda; `make env-cuda` swaps each cpu* for cuda*.
+name: repadapter
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - detectron2=0.6=cpu*
+  - pytorch=*=cpu*
+  - torchvision
+  - fvcore
+  - pycocotools
+  - shapely  # Detectron2 crops polygons with it
+  - numpy<2.4  # cityscapesscripts calls np.in1d
+  - pip
+  - pip:
+      - cityscapesscripts
+      - --editable .[dev]
