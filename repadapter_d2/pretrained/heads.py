@@ -1,0 +1,107 @@
+"""Load what fits of a detector's FPN and heads."""
+
+import logging
+import re
+from collections import defaultdict
+
+import torch
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+
+from .statistics import EPS
+from .weights import Weights
+
+logger = logging.getLogger(__name__)
+
+Layer = dict[str, Tensor]  # Such as {"weight": ..., "norm.bias": ...}.
+
+_TRUNK = r"backbone\.(bottom_up|stem|res\d)\.|roi_heads\.res5\."
+_PLAIN = {"weight", "bias"}
+_WITH_BATCH_NORM = {"weight", "norm.weight", "norm.bias", "norm.running_mean", "norm.running_var"}
+
+
+@torch.no_grad()
+def load_heads(model: nn.Module, weights: Weights, cfg: CfgNode) -> list[str]:
+    """Load each layer whole or not at all; return the non-trunk parameters that were not loaded."""
+    parameters = [name for name, _ in model.named_parameters() if not re.match(_TRUNK, name)]
+    if not weights.heads:
+        return parameters
+    state = model.state_dict()
+    targets = _by_layer({key: state[key] for key in state if not re.match(_TRUNK, key)})
+    sources = _by_layer(weights.heads)
+    classes = list(cfg.DATASETS.CLASSES)
+    other_classes = bool(weights.classes and classes) and weights.classes != classes
+
+    fresh: dict[str, list[str]] = defaultdict(list)
+    for name, target in targets.items():
+        source = _convert(sources.get(name, {}), target)
+        per_class = _is_per_class(name, cfg)
+        if not source:
+            fresh["not in the file"].append(name)
+        elif source.keys() != target.keys():
+            fresh["another kind of normalisation"].append(name)
+        elif any(source[key].shape != target[key].shape for key in target):
+            same_input = source["weight"].shape[1:] == target["weight"].shape[1:]
+            fresh["another class count" if per_class and same_input else "another shape"].append(
+                name
+            )
+        elif per_class and other_classes:
+            fresh["other class names"].append(name)
+        else:
+            # Not load_state_dict: FrozenBatchNorm2d resets the statistics that it is not given.
+            for key, tensor in target.items():
+                tensor.copy_(source[key])
+
+    for reason, names in fresh.items():
+        logger.info(f"Starting afresh ({reason}): {_listed(names)}")
+    if unused := [name for name in sources if name not in targets]:
+        logger.info(f"Left out, since this model has no such layers: {_listed(unused)}")
+    skipped = {name for names in fresh.values() for name in names}
+    return [name for name in parameters if _split(name)[0] in skipped]
+
+
+def _convert(source: Layer, target: Layer) -> Layer:
+    """Turn a bias into a BatchNorm, or the reverse, keeping the function in evaluation mode."""
+    if source.keys() == _PLAIN and target.keys() == _WITH_BATCH_NORM:
+        ones = torch.ones_like(source["bias"])
+        return {
+            "weight": source["weight"],
+            "norm.weight": ones,
+            "norm.bias": source["bias"],
+            "norm.running_mean": 0 * ones,
+            "norm.running_var": ones - EPS,
+        }
+    if source.keys() == _WITH_BATCH_NORM and target.keys() == _PLAIN:
+        slope = source["norm.weight"] / (source["norm.running_var"].double() + EPS).sqrt()
+        return {
+            "weight": source["weight"] * slope.view(-1, 1, 1, 1),
+            "bias": source["norm.bias"] - slope * source["norm.running_mean"],
+        }
+    return source
+
+
+def _is_per_class(layer: str, cfg: CfgNode) -> bool:
+    if layer.endswith(".bbox_pred"):
+        return not cfg.MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG
+    if layer.endswith("mask_head.predictor"):
+        return not cfg.MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK
+    return layer.endswith(".cls_score")
+
+
+def _split(key: str) -> tuple[str, str]:
+    """Such as ("backbone.fpn_output2", "norm.bias")."""
+    layer = re.sub(r"(\.norm)?\.\w+$", "", key)
+    return layer, key[len(layer) + 1 :]
+
+
+def _by_layer(tensors: dict[str, Tensor]) -> dict[str, Layer]:
+    layers: dict[str, Layer] = {}
+    for key, tensor in tensors.items():
+        if not re.search(r"\.(cell_anchors\.\d+|num_batches_tracked)$", key):  # Not learned.
+            layer, name = _split(key)
+            layers.setdefault(layer, {})[name] = tensor
+    return layers
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

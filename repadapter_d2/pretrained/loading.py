@@ -1,0 +1,89 @@
+"""Put pretrained weights into a model."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.layers import Conv2d
+from detectron2.modeling import ResNet
+from torch import Tensor, nn
+
+from .heads import load_heads
+from .preprocessing import is_mirrored
+from .statistics import is_folded, reestimate, rescale_filters
+from .trunk import plain_resnet
+from .weights import Weights
+
+logger = logging.getLogger(__name__)
+
+Batches = Callable[[], Iterable[Tensor]]
+
+
+def load_weights(
+    model: Any, weights: Weights, cfg: CfgNode, batches: Batches, filter_norm: float = 0.0
+) -> list[str]:
+    """Load the trunk and the heads that fit; return the non-trunk parameters left as they were.
+
+    Args:
+        model: a detector on its device, whose ResNet is stock or adapted.
+        batches: gives preprocessed images [N, 3, H, W] on that device. It is called, once and on
+            every rank, only if folded statistics have to be re-estimated.
+        filter_norm: if positive, the L2 norm that the trunk's filters are rescaled to.
+    """
+    plain = plain_resnet(weights, cfg).to(model.device)
+    if is_mirrored(cfg, weights.preprocessing):
+        plain.stem.conv1.weight.copy_(plain.stem.conv1.weight.flip(1))
+    logger.info(f"Loading {weights.description}")
+    not_loaded = load_heads(model, weights, cfg)
+    _unfold(model, plain, not_loaded, cfg, batches)
+    if filter_norm > 0:
+        dead = sum(rescale_filters(conv, filter_norm) for conv in _convolutions(plain))
+        logger.info(f"Rescaled the filters to norm {filter_norm:g}, except {dead} near-dead ones")
+
+    resnet = getattr(model.backbone, "bottom_up", model.backbone)
+    resnet.load_state_dict(plain.state_dict(), strict=False)
+    if hasattr(getattr(model, "roi_heads", None), "res5"):
+        model.roi_heads.res5.load_state_dict(plain.res5.state_dict(), strict=False)
+    return not_loaded
+
+
+def _unfold(
+    model: Any, plain: ResNet, not_loaded: list[str], cfg: CfgNode, batches: Batches
+) -> None:
+    """Re-estimate the folded layers, of the trunk and the FPN, that will see batch statistics."""
+    norms = [conv.norm for conv in _convolutions(plain) if cfg.MODEL.RESNETS.NORM != "FrozenBN"]
+    norms += [
+        conv.norm
+        for name, conv in model.backbone.named_children()
+        if isinstance(getattr(conv, "norm", None), nn.BatchNorm2d | nn.SyncBatchNorm)
+        and f"backbone.{name}.weight" not in not_loaded
+    ]
+    if not (folded := [norm for norm in norms if is_folded(norm)]):
+        return
+    with _running_on(model.backbone, plain) as backbone:
+        images = reestimate(folded, backbone, batches())
+    if images:
+        logger.info(
+            f"Re-estimated the folded statistics of {len(folded)} layers on {images} images"
+        )
+
+
+@contextmanager
+def _running_on(backbone: Any, plain: ResNet) -> Iterator[nn.Module]:
+    """The backbone in evaluation mode, with `plain` in place of its ResNet."""
+    if not hasattr(backbone, "bottom_up"):
+        yield plain
+        return
+    resnet, backbone.bottom_up = backbone.bottom_up, plain
+    was_training = backbone.training
+    try:
+        yield backbone.eval()
+    finally:
+        backbone.train(was_training)
+        backbone.bottom_up = resnet
+
+
+def _convolutions(resnet: ResNet) -> list[Conv2d]:
+    return [module for module in resnet.modules() if isinstance(module, Conv2d)]

@@ -1,0 +1,69 @@
+"""From a MODEL.WEIGHTS value to a file on this machine."""
+
+from pathlib import Path
+
+import detectron2.checkpoint.catalog  # noqa: F401  (importing it registers catalog://)
+from detectron2.utils.file_io import PathManager
+from huggingface_hub import snapshot_download
+
+from ..errors import UserError
+
+_FAIR = "https://dl.fbaipublicfiles.com"
+# The four ResNet-50s of the paper's Table 7.
+OFFICIAL_DOWNLOADS = {
+    "supervised": "https://download.pytorch.org/models/resnet50-0676ba61.pth",
+    "pirl": f"{_FAIR}/vissl/model_zoo/pirl_jigsaw_4node_pirl_jigsaw_4node_resnet_22_07_20.34377f59"
+    "/model_final_checkpoint_phase799.torch",
+    "mocov2": f"{_FAIR}/moco/moco_checkpoints/moco_v2_800ep/moco_v2_800ep_pretrain.pth.tar",
+    "swav": f"{_FAIR}/deepcluster/swav_800ep_pretrain.pth.tar",
+}
+_HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_HUB_CONFIGS = ("config.json", "preprocessor_config.json")
+
+
+def fetch(spec: str) -> Path:
+    """The local file that `spec` names, downloaded and cached if it is remote."""
+    scheme, is_remote, name = spec.partition("://")
+    if not is_remote:
+        return _local_file(Path(spec).expanduser())
+    if scheme == "pretrained":
+        if name not in OFFICIAL_DOWNLOADS:
+            raise UserError(f"{spec} is unknown. Choose from {', '.join(OFFICIAL_DOWNLOADS)}.")
+        return fetch(OFFICIAL_DOWNLOADS[name])
+    try:
+        path = _from_hub(name) if scheme == "hf" else Path(PathManager.get_local_path(spec))
+    except Exception as error:  # The hub, its HTTP client and the catalog share no base class.
+        raise UserError(f"Cannot fetch {spec}: {error}") from error
+    return _local_file(path)
+
+
+def _from_hub(name: str) -> Path:
+    parts = name.strip("/").split("/", 2)
+    if len(parts) < 2:
+        raise ValueError("write it as hf://owner/name or hf://owner/name/file")
+    repository = "/".join(parts[:2])
+    # One file at a time, since most repositories hold the same weights in several formats.
+    wanted = parts[2:] or _HUB_WEIGHTS
+    for file in wanted:
+        folder = Path(snapshot_download(repository, allow_patterns=[file, *_HUB_CONFIGS]))
+        if (folder / file).is_file():
+            return folder / file
+    raise FileNotFoundError(f"the repository has no {' or '.join(wanted)}")
+
+
+def _local_file(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise UserError(f"The weights {path} do not exist.")
+    pointer = path / "last_checkpoint"
+    if pointer.is_file():
+        last = path / pointer.read_text(errors="replace").strip()
+        if not last.is_file():
+            raise UserError(f"{pointer} names {last}, which is not a file.")
+        return last
+    names = ("model.pth", *_HUB_WEIGHTS)
+    for name in names:
+        if (path / name).is_file():
+            return path / name
+    raise UserError(f"{path} holds none of last_checkpoint, {', '.join(names)}. Name the file.")

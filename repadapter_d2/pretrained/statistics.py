@@ -1,0 +1,85 @@
+"""Change a conv + BN's statistics or filter norms without changing what it computes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from detectron2.utils import comm
+from torch import Tensor, nn
+
+EPS = 1e-5  # Of every BatchNorm that Detectron2 builds.
+# Below this variance eps takes part in the normalisation, which then depends on the filter's norm.
+_LEAST_VARIANCE = 100 * EPS
+# A folded layer's variance is a placeholder, so there only the filter's size shows it to be dead.
+_LARGEST_SCALE = 1e6
+
+
+def is_folded(norm: Any) -> bool:
+    """Whether a BatchNorm's statistics are the placeholders 0 and 1 (or 1 - eps)."""
+    return not norm.running_mean.any() and bool((norm.running_var - 1).abs().max() < 10 * EPS)
+
+
+@torch.no_grad()
+def reestimate(
+    norms: list[Any], forward: Callable[[Tensor], Any], batches: Iterable[Tensor]
+) -> int:
+    """Give `norms` the statistics of their inputs on all ranks; return the number of images.
+
+    `forward` runs in evaluation mode. No layer's output changes, so one pass serves them all.
+    """
+    # For each norm and batch, [3, C]: the count, the sum and the sum of squares.
+    moments: dict[nn.Module, Tensor] = defaultdict(lambda: torch.zeros(()).double())
+
+    def record(norm: nn.Module, inputs: tuple[Tensor]) -> None:
+        variance, mean = (
+            each.cpu().double() for each in torch.var_mean(inputs[0], (0, 2, 3), correction=0)
+        )
+        count = inputs[0][:, 0].numel()
+        moments[norm] = moments[norm] + count * torch.stack(
+            [torch.ones_like(mean), mean, variance + mean**2]
+        )
+
+    hooks = [norm.register_forward_pre_hook(record) for norm in norms]
+    images = 0
+    try:
+        for batch in batches:
+            forward(batch)
+            images += len(batch)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+    ranks = comm.all_gather((images, [moments[norm] for norm in norms]))
+    images = sum(seen for seen, _ in ranks)
+    for index, norm in enumerate(norms if images else []):
+        count, total, squares = sum(sums[index] for _, sums in ranks).to(norm.weight.device)
+        mean = total / count
+        # The biased variance, since that is what training mode divides by.
+        _set_statistics(norm, mean, (squares / count - mean**2).clamp(min=0))
+    return images
+
+
+def _set_statistics(norm: Any, mean: Tensor, variance: Tensor) -> None:
+    slope = norm.weight / (norm.running_var.double() + norm.eps).sqrt()
+    norm.bias.copy_(norm.bias + slope * (mean - norm.running_mean))
+    norm.weight.copy_(slope * (variance + norm.eps).sqrt())
+    norm.running_mean.copy_(mean)
+    norm.running_var.copy_(variance)
+
+
+@torch.no_grad()
+def rescale_filters(conv: Any, filter_norm: float) -> int:
+    """Scale a Detectron2 Conv2d's filters to an L2 norm; return how many were left alone."""
+    norm = conv.norm
+    variance = norm.running_var.double()
+    scale = filter_norm / conv.weight.double().flatten(1).norm(dim=1)
+    alive = (scale < _LARGEST_SCALE) & (variance * scale.clamp(max=1) ** 2 > _LEAST_VARIANCE)
+    scale = scale.where(alive, 1.0)
+    conv.weight.copy_(conv.weight * scale.view(-1, 1, 1, 1))
+    norm.weight.copy_(
+        norm.weight * ((variance + norm.eps / scale**2) / (variance + norm.eps)).sqrt()
+    )
+    norm.running_mean.copy_(norm.running_mean * scale)
+    norm.running_var.copy_(variance * scale**2)
+    return int((~alive).sum())
