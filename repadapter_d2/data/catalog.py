@@ -1,0 +1,181 @@
+"""Check the data that a config names, register it with Detectron2, and complete the config."""
+
+import hashlib
+import logging
+import pickle
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog, MetadataCatalog
+
+from ..errors import UserError
+from .benchmarks import find_benchmark, require_files
+from .check import Checked, check_own_data, check_sources, shuffled
+from .layout import LAYOUTS, find_sources, source_at
+from .report import Report
+from .samples import Record, Sample, Source
+
+logger = logging.getLogger(__name__)
+
+PATH_KEYS = ("TRAIN_ANNOTATIONS", "TRAIN_IMAGES", "VAL_ANNOTATIONS", "VAL_IMAGES")
+
+
+def prepare_data(cfg: CfgNode, *, training: bool = True) -> int:
+    """Make an unfrozen config's datasets ready, and return the number of training images.
+
+    Call it on every rank. Without `training`, a training split that is not needed is not read and
+    counts as 0.
+    """
+    data = cfg.DATASETS
+    if data.DIR or data.TRAIN_ANNOTATIONS or data.VAL_ANNOTATIONS:
+        _prepare_own_data(cfg, training)
+        train_names = data.TRAIN
+    else:
+        train_names = data.TRAIN if training else ()
+        _prepare_named_data(cfg, train_names)
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(data.CLASSES)
+
+    train = [record for name in train_names for record in DatasetCatalog.get(name)]
+    objects = [x for record in train for x in record.get("annotations", []) if not x.get("iscrowd")]
+    if cfg.MODEL.MASK_ON and not all("segmentation" in x for x in objects):
+        raise UserError(f"{', '.join(train_names)}: MODEL.MASK_ON needs a 'segmentation' each.")
+    if cfg.MODEL.MASK_ON and not all(isinstance(x["segmentation"], list) for x in objects):
+        cfg.INPUT.MASK_FORMAT = "bitmask"
+    return len(train)
+
+
+def _prepare_own_data(cfg: CfgNode, training: bool) -> None:
+    data, masks = cfg.DATASETS, cfg.MODEL.MASK_ON
+    if (scored := data.EVAL_SPLIT) not in ("val", "test"):
+        raise UserError(f"DATASETS.EVAL_SPLIT must be 'val' or 'test', not '{scored}'.")
+    sources = _own_sources(data)
+    place = data.DIR or "the DATASETS keys"
+    if scored == "test" and "test" not in sources:
+        raise UserError(f"DATASETS.EVAL_SPLIT is 'test', but there is no test split in {place}.")
+    if not training and data.CLASSES and scored in sources:
+        checked = check_sources({scored: sources[scored]}, masks, data.CLASSES)
+    elif "train" in sources:
+        checked = check_own_data(sources, masks, data.CLASSES, data.HOLDOUT, data.SPLIT_SEED)
+        _limit_training_images(checked, ["train"], data)
+    else:
+        raise UserError(f"Found no COCO or VOC training labels in {place}. {LAYOUTS}")
+
+    # Different data gets different names, so that two configs can be in use at once.
+    identity = [[source.labels for source in sources.values()], data.TRAIN_IMAGES, data.VAL_IMAGES]
+    identity += [checked.classes, masks, data.HOLDOUT, data.SPLIT_SEED, data.MAX_TRAIN_IMAGES]
+    prefix = "own_" + hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
+    for split, samples in checked.splits.items():
+        _register(f"{prefix}_{split}", samples, checked.classes, {"evaluator_type": "coco"})
+    data.TRAIN = (f"{prefix}_train",) if "train" in checked.splits else ()
+    data.TEST = (f"{prefix}_{scored}",)
+    data.CLASSES = checked.classes
+    limit = cfg.TEST.DETECTIONS_PER_IMAGE
+    for sample in checked.splits[scored]:
+        if len(sample.labels) > limit:
+            kind = f"Images with more objects than TEST.DETECTIONS_PER_IMAGE ({limit}), capping AP"
+            checked.findings.warn(kind, sample.where())
+    _log(checked)
+
+
+def _own_sources(data: CfgNode) -> dict[str, Source]:
+    root = Path(data.DIR).expanduser().resolve() if data.DIR else None
+    paths = {}
+    for key in PATH_KEYS:
+        if data[key]:
+            # Not resolved: a linked label file belongs with the images beside the link.
+            paths[key] = (root or Path.cwd()) / Path(data[key]).expanduser()
+            data[key] = str(paths[key])
+    data.DIR = str(root or "")
+    splits = list(dict.fromkeys(["train", "val", data.EVAL_SPLIT]))
+    labels = {
+        split: path for split in splits if (path := paths.get(f"{split.upper()}_ANNOTATIONS"))
+    }
+    if root and len(labels) < len(splits):
+        found = find_sources(root, [split for split in splits if split not in labels])
+        labels |= {
+            k: each.labels for k, each in found.items() if each.labels not in labels.values()
+        }
+    return {
+        split: source_at(labels[split], split, root, paths.get(f"{split.upper()}_IMAGES"))
+        for split in splits
+        if split in labels
+    }
+
+
+def _prepare_named_data(cfg: CfgNode, train_names: tuple[str, ...]) -> None:
+    data = cfg.DATASETS
+    names = list(dict.fromkeys([*train_names, *data.TEST]))
+    if not names:
+        raise UserError("There is no data: give --data DIR, or set DATASETS.TRAIN and TEST.")
+    benchmarks = {name: found for name in names if (found := find_benchmark(name))}
+    for name in names:
+        if name not in benchmarks:
+            data.CLASSES = _registered_classes(name, list(data.CLASSES))
+    if data.MAX_TRAIN_IMAGES and any(n not in benchmarks or n in data.TEST for n in train_names):
+        raise UserError(
+            "DATASETS.MAX_TRAIN_IMAGES needs --data, or a benchmark split that is not also scored."
+        )
+    if not benchmarks:
+        return
+    require_files(benchmarks)
+    sources = {name: benchmark.source for name, benchmark in benchmarks.items()}
+    classes = data.CLASSES or next(iter(benchmarks.values())).classes
+    checked = check_sources(sources, cfg.MODEL.MASK_ON, classes, official=True)
+    if train_names and data.MAX_TRAIN_IMAGES:
+        _limit_training_images(checked, list(train_names), data)
+        data.TRAIN = tuple(name for name in train_names if checked.splits[name])
+    for name, samples in checked.splits.items():
+        _register(name, samples, checked.classes, benchmarks[name].metadata)
+    data.CLASSES = checked.classes
+    _log(checked)
+
+
+def _registered_classes(name: str, expected: list[str]) -> list[str]:
+    if name not in DatasetCatalog:
+        raise UserError(
+            f"'{name}' is neither a COCO, VOC or Cityscapes split nor in the DatasetCatalog. "
+            "Give a folder of your own with --data."
+        )
+    try:
+        DatasetCatalog.get(name)  # register_coco_instances only learns the classes on loading
+    except OSError as error:
+        raise UserError(f"Cannot load the dataset '{name}': {error}") from error
+    classes = list(MetadataCatalog.get(name).get("thing_classes", expected))
+    if not classes:
+        raise UserError(f"Set 'thing_classes' for '{name}' in the MetadataCatalog.")
+    if expected and classes != expected:
+        raise UserError(f"'{name}' has the classes {classes}, but the model has {expected}.")
+    return classes
+
+
+def _limit_training_images(checked: Checked, names: list[str], data: CfgNode) -> None:
+    if data.MAX_TRAIN_IMAGES < 0:
+        raise UserError("DATASETS.MAX_TRAIN_IMAGES must be 0 or more.")
+    if data.MAX_TRAIN_IMAGES:
+        # Images with objects come first, since the loader skips the others.
+        order = shuffled([s for name in names for s in checked.splits[name]], data.SPLIT_SEED)
+        order.sort(key=Sample.has_objects, reverse=True)
+        kept = {id(sample) for sample in order[: data.MAX_TRAIN_IMAGES]}
+        for name in names:
+            checked.splits[name] = [s for s in checked.splits[name] if id(s) in kept]
+
+
+def _register(
+    name: str, samples: list[Sample], classes: list[str], metadata: dict[str, Any]
+) -> None:
+    class_ids = {class_name: index for index, class_name in enumerate(classes)}
+    records: list[Record] = [sample.as_record(class_ids) for sample in samples]
+    DatasetCatalog.data.pop(name, None)
+    MetadataCatalog.data.pop(name, None)
+    # As bytes, each caller gets its own copy and forked loader workers share the memory.
+    DatasetCatalog.register(name, partial(pickle.loads, pickle.dumps(records)))
+    MetadataCatalog.get(name).set(thing_classes=list(classes), **metadata)
+
+
+def _log(checked: Checked) -> None:
+    report = Report.of(checked)
+    logger.info("Data:\n%s", report.table())
+    for warning in report.warnings:
+        logger.warning(warning)

@@ -1,0 +1,131 @@
+"""Bring polygons and run-length masks into the forms that Detectron2 and pycocotools take.
+
+pycocotools' C code trusts its input, so everything is validated before it gets there.
+"""
+
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as mask_util
+
+from .findings import Findings
+from .images import MAX_PIXELS
+from .samples import Label, Sample
+
+
+def mask_extent(segmentation: Any) -> list[float] | None:
+    """The box around a mask as it was written, or None if there is no readable mask."""
+    try:
+        if isinstance(segmentation, dict):
+            x, y, width, height = mask_util.toBbox(_parse_rle(segmentation)).tolist()
+            return [x, y, x + width, y + height]
+        points = np.concatenate(_parse_polygons(segmentation))
+        return [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
+    except ValueError:
+        return None
+
+
+def repair_mask(sample: Sample, label: Label, findings: Findings) -> bool:
+    """Put the label's mask into standard form. False if the object is to be dropped."""
+    assert sample.size
+    width, height = sample.size
+    try:
+        if isinstance(label.segmentation, dict):
+            rle = label.segmentation = _parse_rle(label.segmentation)
+            if rle["size"] != [height, width]:
+                raise ValueError(f"the RLE 'size' is {rle['size']}, not [{height}, {width}]")
+        else:
+            label.segmentation = _repair_polygons(sample, label, findings)
+            rle = to_rle(label.segmentation, height, width) if label.segmentation else None
+    except ValueError as error:
+        kind = "Objects with no usable 'segmentation' (mend them, or train on boxes only)"
+        findings.refuse(kind, f"{sample.where(label)}: {error}")
+        return True
+    if rle and mask_util.area(rle):
+        return True
+    findings.warn("Objects whose polygon or mask covers no pixel, dropped", sample.where(label))
+    return False
+
+
+def to_rle(segmentation: Any, height: int, width: int) -> dict[str, Any]:
+    """Compressed RLE from any valid mask of a Detectron2 record."""
+    if isinstance(segmentation, np.ndarray):
+        return mask_util.encode(np.asfortranarray(segmentation, dtype=np.uint8))
+    if isinstance(segmentation, list):
+        return mask_util.merge(mask_util.frPyObjects(segmentation, height, width))
+    if isinstance(segmentation["counts"], list):
+        return mask_util.frPyObjects(segmentation, height, width)
+    return segmentation
+
+
+def _repair_polygons(sample: Sample, label: Label, findings: Findings) -> list[list[float]]:
+    assert sample.size
+    x0, y0, x1, y1 = label.box
+    rectangle = [[x0, y0, x1, y0, x1, y1, x0, y1]]
+    parts = _parse_polygons(label.segmentation)
+    if not parts:
+        if label.crowd:
+            return rectangle
+        raise ValueError("it has no mask")
+    reach = max(np.abs(part).max() for part in parts)
+    if reach > 4 * max(sample.size):
+        raise ValueError("its polygon reaches far outside the image")
+    if reach <= 1 and max(label.box) > 2:
+        raise ValueError("its polygon is in fractions of the image, not in pixels")
+    if len(parts) == 1 and len(parts[0]) == 2:
+        corners = np.sort(parts[0], axis=0).clip(0, sample.size).ravel()
+        if not np.allclose(corners, label.box, rtol=0, atol=1.5):
+            raise ValueError("its polygon has two points, which are not the corners of its box")
+        findings.warn("Two-point polygons, read as rectangles", sample.where(label))
+        return rectangle
+    polygons = [part.ravel().tolist() for part in parts if len(part) >= 3]
+    if polygons and len(polygons) < len(parts):
+        findings.warn("Polygon parts with under three points, dropped", sample.where(label))
+    return polygons
+
+
+def _parse_polygons(segmentation: Any) -> list[np.ndarray]:
+    """Each part as (points, 2). Parts may be flat or pairs, and a lone one need not be nested."""
+    if not segmentation:
+        return []
+    try:
+        if not isinstance(segmentation, list):
+            raise TypeError
+        if all(not isinstance(item, list) or len(item) == 2 for item in segmentation):
+            segmentation = [segmentation]
+        parts = [np.array(part, dtype=float) for part in segmentation]
+        if any(not np.isfinite(p).all() or p.shape[1:] not in ((), (2,)) for p in parts):
+            raise ValueError
+        return [part.reshape(-1, 2) for part in parts if part.size]
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("a polygon should be a list of x, y numbers") from None
+
+
+def _parse_rle(rle: dict[str, Any]) -> dict[str, Any]:
+    try:
+        height, width = (int(side) for side in rle["size"])
+        counts = rle["counts"]
+        runs = _decompress(counts) if isinstance(counts, str) else [int(run) for run in counts]
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise ValueError("an RLE mask should have a 'size' and 'counts' of whole numbers") from None
+    if not (min(height, width) > 0 and sum(runs) == height * width <= MAX_PIXELS) or min(runs) < 0:
+        raise ValueError(f"the RLE 'counts' do not fill its 'size' of [{height}, {width}]")
+    encoded = mask_util.frPyObjects({"size": [height, width], "counts": runs}, height, width)
+    return {"size": [height, width], "counts": encoded["counts"].decode()}
+
+
+def _decompress(counts: str) -> list[int]:
+    """COCO's text form: signed groups of 5 bits; from the fourth, relative to two runs before."""
+    runs: list[int] = []
+    value = shift = 0
+    for character in counts:
+        bits = ord(character) - ord("0")
+        if not 0 <= bits < 64 or shift > 30:
+            raise ValueError
+        value |= (bits & 0b11111) << shift
+        shift += 5
+        if not bits & 0b100000:
+            value -= (1 << shift) if bits & 0b10000 else 0
+            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            value = shift = 0
+    return runs

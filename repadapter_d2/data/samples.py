@@ -1,0 +1,81 @@
+"""What every reader produces and the checker repairs, and its form as a Detectron2 record."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from detectron2.structures import BoxMode
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where one split is. `labels` is a JSON, a split list, or a folder of XML or of id maps."""
+
+    format: Literal["coco", "voc", "cityscapes"]
+    labels: Path
+    image_folders: tuple[Path, ...]
+
+
+@dataclass(slots=True)
+class Label:
+    """One object. `box` is x0, y0, x1, y1 with pixel edges at whole numbers from 0."""
+
+    entry: str
+    name: str
+    box: list[float]
+    segmentation: Any = None
+    area: float | None = None
+    crowd: bool = False
+    difficult: bool = False
+
+
+@dataclass(slots=True)
+class Sample:
+    """One image. `path` is None if it was not found; `size` is width, height."""
+
+    label_file: Path
+    listed_name: str
+    image_id: int | str
+    path: Path | None
+    size: tuple[int, int] | None
+    labels: list[Label] = field(default_factory=list)
+
+    def where(self, label: Label | None = None) -> str:
+        return f"{self.label_file}: {self.listed_name}" + (f", {label.entry}" if label else "")
+
+    def has_objects(self) -> bool:
+        return any(not label.crowd for label in self.labels)
+
+    def as_record(self, class_ids: dict[str, int]) -> Record:
+        assert self.size, "only checked samples become records"
+        annotations = []
+        for label in self.labels:
+            annotation = {
+                "bbox": label.box,
+                "bbox_mode": BoxMode.XYXY_ABS,
+                "category_id": class_ids[label.name],
+                "iscrowd": int(label.crowd),
+                "difficult": int(label.difficult),
+                "area": label.area,
+                "segmentation": label.segmentation,
+            }
+            annotations.append({k: v for k, v in annotation.items() if v is not None})
+        return {
+            "file_name": str(self.path),
+            "label_file": str(self.label_file),
+            "image_id": self.image_id,
+            "width": self.size[0],
+            "height": self.size[1],
+            "annotations": annotations,
+        }
+
+
+@dataclass
+class Split:
+    """The images of one source, and the class names that it lists, used or not."""
+
+    source: Source
+    samples: list[Sample]
+    listed_classes: list[str] = field(default_factory=list)

@@ -1,0 +1,45 @@
+"""Predictions made from the ground truth, and their way through the real evaluator."""
+
+import numpy as np
+import torch
+from detectron2.data import DatasetCatalog
+from detectron2.structures import Boxes, Instances, polygons_to_bitmask
+from pycocotools import mask as mask_util
+
+from repadapter_d2.config import default_config
+from repadapter_d2.data import prepare_data
+from repadapter_d2.evaluation import build_evaluator
+
+
+def prepared(folder="", masks=False, training=True, **keys):
+    cfg = default_config()
+    cfg.MODEL.MASK_ON = masks
+    cfg.DATASETS.update(DIR=str(folder), **keys)
+    prepare_data(cfg, training=training)
+    return cfg
+
+
+def bitmask(annotation, record):
+    mask = annotation["segmentation"]
+    if isinstance(mask, list):
+        return polygons_to_bitmask(mask, record["height"], record["width"])
+    return mask_util.decode(mask).astype(bool)
+
+
+def perfect(record):
+    objects = [x for x in record["annotations"] if not x["iscrowd"]]
+    instances = Instances((record["height"], record["width"]))
+    instances.pred_boxes = Boxes(torch.tensor([x["bbox"] for x in objects]))
+    instances.pred_classes = torch.tensor([x["category_id"] for x in objects], dtype=torch.long)
+    instances.scores = torch.linspace(0.9, 0.5, len(objects))
+    if objects and "segmentation" in objects[0]:
+        instances.pred_masks = torch.from_numpy(np.stack([bitmask(x, record) for x in objects]))
+    return instances
+
+
+def score(cfg, predict=perfect, output_dir=None):
+    evaluator = build_evaluator(cfg, cfg.DATASETS.TEST[0], output_dir)
+    evaluator.reset()
+    for record in DatasetCatalog.get(cfg.DATASETS.TEST[0]):
+        evaluator.process([record], [{"instances": predict(record)}])
+    return evaluator.evaluate()
