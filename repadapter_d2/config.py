@@ -13,6 +13,57 @@ def add_keys(cfg: CfgNode) -> None:
     # Which network to take from a MODEL.WEIGHTS file that holds several, such as "student".
     cfg.MODEL.WEIGHTS_KEY = ""
 
+    transfer = cfg.MODEL.TRANSFER = CfgNode()
+    # rep_adapter, finetune, frozen, lora, l2sp or snf.
+    transfer.METHOD = "rep_adapter"
+    # Rescale each pretrained filter to this L2 norm at load, keeping the function. A filter before
+    # a BN turns at rate / norm², so one rate then suits every source of weights. 0: as published.
+    transfer.FILTER_NORM = 0.0
+
+    rep_adapter = transfer.REP_ADAPTER = CfgNode()
+    # The tuned branch's starting share of each pretrained BN weight and bias: ζ / (δ + ζ).
+    rep_adapter.SHARE = 0.5
+    # False runs the two branches as written. The results are the same.
+    rep_adapter.FUSE = True
+    # The paper's ablations. False keeps δ at its starting value.
+    rep_adapter.TRAIN_DELTA = True
+    # Update the kernels on even steps, and the factors and biases on odd ones.
+    rep_adapter.ALTERNATE = False
+    # One BN after the sum, in place of one in each branch.
+    rep_adapter.SHARED_NORM = False
+    # "frozen" or "tuned" starts that branch's kernel at random.
+    rep_adapter.RANDOM_BRANCH = ""
+    # Let w0 train too.
+    rep_adapter.TRAIN_FROZEN_KERNEL = False
+
+    transfer.FINETUNE = CfgNode()
+    # Multiplies the ResNet's learning rate.
+    transfer.FINETUNE.LR_FACTOR = 1.0
+
+    transfer.LORA = CfgNode()
+    # Each kernel gains (ALPHA / RANK) B A, where A has RANK rows.
+    transfer.LORA.RANK = 16
+    transfer.LORA.ALPHA = 16.0
+
+    transfer.L2SP = CfgNode()
+    # The loss gains WEIGHT / 2 times the kernels' squared distance from the pretrained ones.
+    transfer.L2SP.WEIGHT = 0.01
+
+    transfer.SNF = CfgNode()
+    # Layers in each flow. 1 is shallow SNF, which merges; 5 is deep SNF, which does not.
+    transfer.SNF.LAYERS = 1
+    # Weight of the loss on the positive part of each flow's log-determinant.
+    transfer.SNF.PENALTY = 0.0
+
+    solver = cfg.SOLVER
+    # "SGD" or "AdamW".
+    solver.OPTIMIZER = "SGD"
+    # With MAX_ITER 0, train for EPOCHS passes over the data, but at least MIN_ITER steps.
+    solver.EPOCHS = 12.0
+    solver.MIN_ITER = 0
+    # How many periodic checkpoints stay, beside the final and the best. 0: all.
+    solver.KEEP_CHECKPOINTS = 2
+
     data = cfg.DATASETS
     # A COCO or VOC folder, which `--data` sets. It takes the place of TRAIN and TEST.
     data.DIR = ""

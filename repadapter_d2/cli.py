@@ -1,0 +1,179 @@
+"""The command line: arguments in, messages and an exit status out."""
+
+import argparse
+import functools
+import importlib.util
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from .errors import UserError
+
+NO_DETECTRON2 = (
+    "Detectron2 is not installed: run `make env` in this project's checkout, or "
+    "`conda install -c conda-forge detectron2`."
+)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="repadapter",
+        description="Transfer a pretrained ResNet in Detectron2, and deploy it as a plain one.",
+        epilog="example: repadapter demo",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Any, example: str) -> Any:
+        sub = commands.add_parser(
+            run.__name__,
+            help=run.__doc__,
+            description=run.__doc__,
+            epilog=f"example:\n  repadapter {run.__name__} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        sub.set_defaults(run=run)
+        return sub.add_argument
+
+    def config_arguments(add: Any) -> None:
+        add("--config-file", required=True, metavar="YAML", help="a path, or a packaged name")
+        add("--data", metavar="DIR", help="a COCO or VOC folder")
+        add("overrides", nargs="*", metavar="KEY VALUE", help="config overrides")
+
+    custom = "--config-file custom/faster_rcnn_R_18_FPN.yaml --data my_data"
+    add = command(train, f"{custom} OUTPUT_DIR output/mine")
+    config_arguments(add)
+    add("--resume", action="store_true", help="go on with the run in OUTPUT_DIR")
+    add("--eval-only", action="store_true", help="score the run, or the MODEL.WEIGHTS given here")
+    add("--num-gpus", type=int, default=1, help="devices a machine (processes, on a CPU)")
+    add("--num-machines", type=int, default=1)
+    add("--machine-rank", type=int, default=0)
+    add("--dist-url", default="auto", help="tcp://HOST:PORT of the first machine")
+
+    add = command(export, "output/mine --format onnx")
+    add("source", metavar="RUN_OR_CHECKPOINT")
+    add(
+        "--format",
+        choices=["detectron2", "torchvision", "torchscript", "onnx"],
+        default="detectron2",
+    )
+    add("--output", metavar="DIR", help="a new folder (default: one beside the checkpoint)")
+
+    add = command(predict, "output/mine photos/ --output output/pictures")
+    add("source", metavar="RUN", help="a run folder, a merged/ folder or a checkpoint")
+    add("images", nargs="+", metavar="IMAGES", help="files or folders")
+    add("--output", required=True, metavar="DIR", help="a new folder")
+    add("--threshold", type=float, default=0.5, help="lowest score that is drawn (default: 0.5)")
+
+    add = command(check, "my_data --masks")
+    add("folder", metavar="DIR")
+    add("--masks", action="store_true", help="check for mask training too")
+    add("--json", action="store_true", help="print the result as JSON")
+
+    add = command(compare, f"{custom} --methods rep_adapter finetune --seeds 1 2 3")
+    config_arguments(add)
+    add(
+        "--methods",
+        nargs="+",
+        default=["rep_adapter", "finetune"],
+        help="NAME or NAME:KEY=VALUE,...",
+    )
+    add("--seeds", nargs="+", default=["1", "2", "3"])
+    add("--images", type=int, default=0, metavar="K", help="train on K images")
+    add("--output", metavar="DIR", help="default: OUTPUT_DIR/compare")
+
+    add = command(demo, "--output output/demo")
+    add("--output", metavar="DIR", help="default: output/demo, numbered if that is taken")
+    add("overrides", nargs="*", metavar="KEY VALUE", help="config overrides")
+    return parser
+
+
+def train(args: argparse.Namespace) -> None:
+    """Train or score Faster or Mask R-CNN."""
+    import torch
+
+    from . import engine
+
+    cfg = engine.load_config(args.config_file, args.overrides, args.data)
+    job: Any = functools.partial(engine.train, cfg, args.resume)
+    if args.eval_only:
+        named = "MODEL.WEIGHTS" in args.overrides[::2] and not args.resume
+        job = functools.partial(engine.evaluate, cfg, cfg.MODEL.WEIGHTS if named else "")
+    engine.launch(
+        job,
+        cuda=torch.cuda.is_available() and cfg.MODEL.DEVICE != "cpu",
+        devices=args.num_gpus,
+        machines=args.num_machines,
+        machine_rank=args.machine_rank,
+        url=args.dist_url,
+    )
+
+
+def export(args: argparse.Namespace) -> None:
+    """Merge a checkpoint, verify the result and write it for deployment."""
+    from . import engine
+
+    print(f"Wrote {engine.export(args.source, args.format, args.output)}")
+
+
+def predict(args: argparse.Namespace) -> None:
+    """Draw a trained model's detections, and write them as COCO results."""
+    from .predict import predict_files
+
+    predict_files(args.source, args.images, args.output, args.threshold)
+
+
+def check(args: argparse.Namespace) -> None:
+    """Check a COCO or VOC folder as training would."""
+    from .data import check_folder
+
+    report = check_folder(args.folder, args.masks)
+    print(json.dumps(report.as_json()) if args.json else report.as_text())
+
+
+def compare(args: argparse.Namespace) -> None:
+    """Train several methods and seeds on your data, and tabulate their AP."""
+    from .compare import compare_methods
+
+    # argparse gives overrides that follow --methods or --seeds to that flag.
+    overrides = args.overrides
+    for words in (args.methods, args.seeds):
+        first = next((i for i, word in enumerate(words) if word.isupper()), len(words))
+        overrides, words[first:] = overrides + words[first:], []
+    if args.images:
+        overrides += ["DATASETS.MAX_TRAIN_IMAGES", args.images]
+    compare_methods(args.config_file, overrides, args.data, args.methods, args.seeds, args.output)
+
+
+def demo(args: argparse.Namespace) -> None:
+    """Train Mask R-CNN on generated scenes, merge it and run it in stock Detectron2."""
+    from .demo import run_demo
+
+    run_demo(args.output, args.overrides)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    args, rest = parser.parse_known_args(argv)
+    # Overrides that stand on both sides of a flag come back in `rest`.
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("--") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.overrides = getattr(args, "overrides", []) + rest
+    if importlib.util.find_spec("detectron2") is None:
+        print(NO_DETECTRON2, file=sys.stderr)
+        return 2
+    from .engine import Interrupted, console_log
+
+    try:
+        with console_log(logging.ERROR if args.run is check else logging.INFO):
+            args.run(args)
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except Interrupted as stop:
+        print(stop.args[0], file=sys.stderr)
+        return 128 + stop.args[1]
+    except KeyboardInterrupt:
+        return 130
+    return 0

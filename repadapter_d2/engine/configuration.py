@@ -1,0 +1,116 @@
+"""From a config file and overrides, as users type them, to a config."""
+
+import ast
+import contextlib
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from detectron2.config import CfgNode
+
+from ..config import default_config
+from ..errors import UserError
+
+#: Left as None unless the user sets them, so that the weights can decide.
+FROM_WEIGHTS = (
+    "INPUT.FORMAT",
+    "MODEL.PIXEL_MEAN",
+    "MODEL.PIXEL_STD",
+    "MODEL.RESNETS.STRIDE_IN_1X1",
+)
+
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel, beside it in a checkout.
+PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def load_config(
+    file: str | Path, overrides: Sequence[Any] = (), data: str | Path | None = None
+) -> CfgNode:
+    """Read a YAML file, or a packaged one by its name, then apply KEY VALUE pairs."""
+    path = find_config(file)
+    try:
+        # Detectron2's `merge_from_file` would fall back to a loader that runs code.
+        content = CfgNode.load_yaml_with_base(str(path), allow_unsafe=False)
+    except (OSError, yaml.YAMLError, UnicodeError, RecursionError) as error:
+        raise UserError(f"Cannot read the config {path}: {error}") from error
+    except (TypeError, AttributeError, AssertionError):
+        content = None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} and its _BASE_ must each hold a YAML mapping of config keys.")
+    if len(overrides) % 2:
+        words = " ".join(map(str, overrides))
+        raise UserError(f"Overrides come last, as KEY VALUE pairs, but these do not pair: {words}")
+
+    cfg = default_config()
+    defaults = dict(flatten(cfg))
+    cfg.TEST.PRECISE_BN.ENABLED = True
+    for key in (*FROM_WEIGHTS, "MODEL.DEVICE"):
+        assign(cfg, key, None)
+    if path.name == "config.yaml" and (path.parent / "last_checkpoint").exists():
+        content["OUTPUT_DIR"] = str(path.parent)  # The run may have been moved.
+    pairs = zip(overrides[::2], overrides[1::2], strict=True)
+    for source, items in ((path, flatten(content)), ("The command line", pairs)):
+        for key, value in items:
+            assign(cfg, key, typed(source, key, value, defaults))
+    if data is not None:
+        cfg.DATASETS.DIR = str(data)
+    return cfg
+
+
+def stored_config(content: dict[str, Any]) -> CfgNode:
+    """A checkpoint's config. Keys that only another Detectron2 version has are dropped."""
+    cfg = default_config()
+    defaults = dict(flatten(cfg))
+    for key, value in flatten(content):
+        if key in defaults:
+            assign(cfg, key, typed("The checkpoint", key, value, defaults))
+    return cfg
+
+
+def find_config(file: str | Path) -> Path:
+    for path in (Path(file), PACKAGED / str(file).removeprefix("configs/")):
+        if path.is_file():
+            return path
+    names = sorted(str(path.relative_to(PACKAGED)) for path in PACKAGED.glob("*/*_R_*.yaml"))
+    raise UserError("\n  ".join([f"No config file at {file}. The packaged ones are:", *names]))
+
+
+def typed(source: Any, key: str, value: Any, defaults: dict[str, Any]) -> Any:
+    """`value` in the type of the key's default. Unlike yacs, takes 2 for 2.0 and 2024 for a name."""
+    if key not in defaults:
+        close = difflib.get_close_matches(str(key).upper(), defaults, n=1, cutoff=0.7)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise UserError(f"{source} sets {key}, which is not a config key.{hint}")
+    kind = type(defaults[key])
+    if kind is str and isinstance(value, str | int | float | Path):
+        return "" if value in ("''", '""') else str(value)
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(value.capitalize() if kind is bool else value)
+    if kind in (list, tuple) and type(value) in (int, float):
+        value = [value]
+    alike: dict[type, type] = {float: int, list: tuple, tuple: list}
+    if type(value) in (kind, alike.get(kind)):
+        return kind(value)
+    if defaults[key] is None:
+        return value
+    raise UserError(f"{source} sets {key} to {value!r}; it takes a value like {defaults[key]!r}.")
+
+
+def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key and its value."""
+    for key, value in node.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def assign(cfg: CfgNode, key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        cfg = cfg[parent]
+    cfg[leaf] = value

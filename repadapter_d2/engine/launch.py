@@ -1,0 +1,101 @@
+"""Run a job in one process a device: started here, or by torchrun."""
+
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from ..errors import UserError
+from .hooks import Interrupted
+from .loader import STOP_SIGNALS
+from .logs import console_log
+
+
+def launch(
+    job: Callable[[], Any],
+    *,
+    cuda: bool,
+    devices: int = 1,
+    machines: int = 1,
+    machine_rank: int = 0,
+    url: str = "auto",
+) -> None:
+    """Detectron2's `launch`, but also on CPU and under torchrun, and passing on stop signals."""
+    if devices < 1 or not 0 <= machine_rank < machines:
+        raise UserError("--num-gpus must be 1 or more, and --machine-rank below --num-machines.")
+    if cuda and devices > torch.cuda.device_count():
+        raise UserError(
+            f"--num-gpus is {devices}, but this machine has {torch.cuda.device_count()}."
+        )
+    if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        if devices * machines > 1:
+            raise UserError("torchrun sets the processes: leave out --num-gpus and --num-machines.")
+        with process_group(cuda, int(os.environ["LOCAL_RANK"])):
+            job()
+    elif devices * machines == 1:
+        job()
+    else:
+        if url == "auto":
+            if machines > 1:
+                raise UserError("Several machines need --dist-url tcp://HOST:PORT of the first.")
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+        spawn(job, cuda, devices, machine_rank * devices, machines * devices, url)
+
+
+@contextlib.contextmanager
+def process_group(cuda: bool, local_rank: int, **rendezvous: Any) -> Iterator[None]:
+    if cuda:
+        torch.cuda.set_device(local_rank)
+    # Ranks wait while the first one checks the data or scores a large set.
+    dist.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(hours=2), **rendezvous)
+    yield
+    dist.destroy_process_group()
+
+
+def spawn(
+    job: Callable[[], Any], cuda: bool, devices: int, first: int, world: int, url: str
+) -> None:
+    errors = mp.get_context("spawn").SimpleQueue()
+    threads = max(1, torch.get_num_threads() // devices)
+    ranks = mp.spawn(worker, (job, cuda, first, world, url, threads, errors), devices, join=False)
+
+    def pass_on(*_: Any) -> None:
+        for process in ranks.processes:
+            process.terminate()
+
+    before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+    try:
+        while not ranks.join(timeout=1) and errors.empty():
+            pass
+    except (mp.ProcessRaisedException, mp.ProcessExitedException):
+        if errors.empty():
+            raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if not errors.empty():
+        error = errors.get()
+        for process in ranks.processes:
+            process.join(timeout=10)
+            process.kill()
+        raise error
+
+
+def worker(
+    index: int, job: Any, cuda: bool, first: int, world: int, url: str, threads: int, errors: Any
+) -> None:
+    torch.set_num_threads(threads)
+    rendezvous = {"init_method": url, "rank": first + index, "world_size": world}
+    try:
+        with process_group(cuda, index, **rendezvous), console_log():
+            job()
+    except (UserError, Interrupted, OSError) as error:
+        errors.put(error)

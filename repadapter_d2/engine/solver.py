@@ -1,0 +1,107 @@
+"""One optimisation step: precision, optimizer and schedule."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.solver import build_lr_scheduler
+from detectron2.solver.build import maybe_add_gradient_clipping
+from torch import Tensor, nn
+
+from ..backbone import find_resnet
+from ..errors import UserError
+from ..methods import build_method
+
+
+def autocast_dtype(cfg: CfgNode) -> torch.dtype | None:
+    """What SOLVER.AMP.ENABLED means on this device. None is float32."""
+    if not cfg.SOLVER.AMP.ENABLED:
+        return None
+    if cfg.MODEL.DEVICE == "cpu":
+        # Emulated bfloat16 is far slower than float32.
+        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float16
+
+
+class Solver:
+    """Turns a model's losses into an update of its parameters."""
+
+    def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
+        self.method, self.resnet = build_method(cfg), find_resnet(model)[1]
+        self.device_type = torch.device(cfg.MODEL.DEVICE).type
+        self.dtype = autocast_dtype(cfg)
+        self.scaler = torch.amp.GradScaler(self.device_type, enabled=self.dtype == torch.float16)
+        self.optimizer = maybe_add_gradient_clipping(cfg, self._optimizer(cfg.SOLVER, model))
+        try:
+            self.scheduler = build_lr_scheduler(cfg, self.optimizer)
+        except ValueError as error:
+            raise UserError(f"SOLVER.STEPS, WARMUP_* or LR_SCHEDULER_NAME: {error}") from error
+
+    def _optimizer(self, solver: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+        """At most six groups, where Detectron2 0.6 makes one for each tensor."""
+        kinds = defaultdict(list)
+        in_resnet = set(self.resnet.modules())
+        for module in model.modules():
+            is_norm = isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm | nn.GroupNorm)
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.requires_grad:
+                    kind = "norm" if is_norm else "bias" if name == "bias" else "weight"
+                    kinds[module in in_resnet, kind].append(parameter)
+        decays = {"norm": solver.WEIGHT_DECAY_NORM, "bias": solver.WEIGHT_DECAY_BIAS}
+        groups = []
+        for (backbone, kind), parameters in sorted(kinds.items(), key=lambda item: item[0]):
+            rate = solver.BASE_LR * (solver.BIAS_LR_FACTOR if kind == "bias" else 1)
+            decay = solver.WEIGHT_DECAY if decays.get(kind) is None else decays[kind]
+            if backbone:
+                rate, decay = rate * self.method.rate_factor, decay * self.method.weight_decay
+            groups.append({"params": parameters, "lr": rate, "weight_decay": decay})
+        # On CPU, foreach is only a loop. On CUDA, fused SGD mishandles a first step that the
+        # gradient scaler skips.
+        speed: dict[str, Any] = {"fused": True} if self.device_type == "cpu" else {"foreach": True}
+        if solver.OPTIMIZER == "SGD":
+            return torch.optim.SGD(
+                groups, momentum=solver.MOMENTUM, nesterov=solver.NESTEROV, **speed
+            )
+        if solver.OPTIMIZER == "AdamW":
+            return torch.optim.AdamW(groups, **speed)
+        raise UserError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; choose SGD or AdamW.")
+
+    @property
+    def rate(self) -> float:
+        """The heads' learning rate for the coming step."""
+        return next(g["lr"] for g in self.optimizer.param_groups if g["params"][0].dim() > 1)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device_type, self.dtype, enabled=self.dtype is not None)
+
+    def backward(self, model: nn.Module, batch: list[dict]) -> dict[str, Tensor]:
+        """Compute the gradients, and return the named losses."""
+        with self.autocast():
+            losses = model(batch)
+        losses.update(self.method.penalties(self.resnet))
+        self.optimizer.zero_grad()
+        self.scaler.scale(sum(losses.values())).backward()
+        return losses
+
+    def update(self, step: int) -> None:
+        for parameter in self.method.resting(self.resnet, step):
+            parameter.grad = None
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self.scaler}
+        return {name: part.state_dict() for name, part in parts.items()}
+
+    def resume(self, state: dict[str, Any], step: int) -> None:
+        """Restore momentum and the loss scale. The rates follow today's config at this step."""
+        groups = self.optimizer.state_dict()["param_groups"]
+        self.optimizer.load_state_dict(
+            {"state": state["optimizer"]["state"], "param_groups": groups}
+        )
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        self.scheduler.last_epoch = step - 1
+        self.scheduler.step()

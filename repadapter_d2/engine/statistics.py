@@ -1,0 +1,32 @@
+"""Recalibrating BN statistics before a model is scored or merged."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
+from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
+
+from ..layers.norms import pool_moments
+
+
+@torch.no_grad()
+def recalibrate(model: Any, batches: Iterator[list[dict]], steps: int) -> None:
+    """Re-estimate every batch statistic on `steps` batches a rank, and pool them over ranks.
+
+    With no steps the running averages are only pooled.
+    """
+    norms = get_bn_modules(model)
+    if norms and steps > 0:
+        if len(get_bn_modules(model.backbone)) == len(norms):
+            images = (model.preprocess_image(batch).tensor for batch in batches)
+            update_bn_stats(model.backbone, images, steps)
+        else:
+            with EventStorage():  # The heads' own metrics stay out of the run's.
+                update_bn_stats(model, batches, steps)
+    if comm.get_world_size() > 1:
+        for norm in norms:
+            mean, var, _ = pool_moments(norm.running_mean, norm.running_var, 1)
+            norm.running_mean.copy_(mean)
+            norm.running_var.copy_(var)

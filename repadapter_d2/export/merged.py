@@ -1,0 +1,115 @@
+"""The merged/ folder: a detector that stock Detectron2 builds and loads by itself."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from detectron2.config import CfgNode, get_cfg
+from detectron2.modeling import build_model
+from torch import Tensor
+
+from ..backbone import BATCH_NORMS, STOCK_BUILDERS, find_resnet
+from ..errors import UserError
+from ..files import serialised, write_atomically, write_json
+from ..methods import build_method
+
+FORMAT = 1
+TOLERANCE = 1e-4
+HEAD_NORMS = ("FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")
+
+
+def write_merged(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> float:
+    """Merge a model that is on the CPU, verify the result, and return its relative error."""
+    content = merged_file(model, cfg)
+    config = yaml.safe_dump(stock_settings(cfg, folder / "model.pth"), default_flow_style=None)
+    error = verify(model, stock_detector(config, content["model"]), image)
+
+    # A new folder appears whole. In a run's own, only the weights change, in one rename.
+    target = folder if folder.exists() else folder.with_name(f".{folder.name}.partial")
+    try:
+        write_atomically(target / "config.yaml", config)
+        write_json(target / "classes.json", cfg.DATASETS.CLASSES)
+        write_atomically(target / "model.pth", serialised(content))
+        if target != folder:
+            target.rename(folder)
+    finally:
+        if target != folder:
+            shutil.rmtree(target, ignore_errors=True)
+    return error
+
+
+def merged_file(model: Any, cfg: CfgNode) -> dict[str, Any]:
+    """The content of model.pth."""
+    path, resnet = find_resnet(model)
+    state = {f"{path}.{key}": value for key, value in build_method(cfg).merge(resnet).items()}
+    for key, value in model.state_dict().items():
+        if not key.startswith(f"{path}.") and not key.endswith("num_batches_tracked"):
+            state[key] = value
+    contiguous = {"dtype": torch.float32, "memory_format": torch.contiguous_format, "copy": True}
+    state = {key: value.to(**contiguous) for key, value in state.items()}
+    return {"model": state, "repadapter": record(cfg)}
+
+
+def record(cfg: CfgNode) -> dict[str, Any]:
+    """What the weights alone do not say."""
+    preprocessing = {
+        "format": cfg.INPUT.FORMAT,
+        "mean": list(cfg.MODEL.PIXEL_MEAN),
+        "std": list(cfg.MODEL.PIXEL_STD),
+        "stride_in_1x1": cfg.MODEL.RESNETS.STRIDE_IN_1X1,
+    }
+    return {"format": FORMAT, "classes": list(cfg.DATASETS.CLASSES), "preprocessing": preprocessing}
+
+
+def stock_settings(cfg: CfgNode, weights: Path | str = "") -> dict[str, Any]:
+    """The stock keys that differ from Detectron2's defaults, so that every version reads them."""
+    cfg = cfg.clone()
+    model = cfg.MODEL
+    model.WEIGHTS = weights and str(Path(weights).absolute())
+    model.BACKBONE.NAME = STOCK_BUILDERS[model.BACKBONE.NAME]
+    model.RESNETS.NORM = "FrozenBN"
+    for part in HEAD_NORMS:
+        if model[part].NORM in BATCH_NORMS:
+            model[part].NORM = "FrozenBN"
+    cfg.TEST = CfgNode({"DETECTIONS_PER_IMAGE": cfg.TEST.DETECTIONS_PER_IMAGE})
+
+    def changes(ours: dict[str, Any], stock: dict[str, Any]) -> dict[str, Any]:
+        shared = {key: ours[key] for key in stock if key in ours and ours[key] != stock[key]}
+        nested = {k: changes(v, stock[k]) if isinstance(v, dict) else v for k, v in shared.items()}
+        return {key: value for key, value in nested.items() if value != {}}
+
+    ours, stock = (yaml.safe_load(node.dump()) for node in (cfg, get_cfg()))
+    settings = changes({key: ours[key] for key in ("MODEL", "INPUT", "TEST")}, stock)
+    return {**settings, "VERSION": 2}
+
+
+def stock_detector(config: str, state: dict[str, Tensor]) -> Any:
+    """Detectron2's own model, from a YAML text, strictly loaded."""
+    cfg = get_cfg()
+    cfg.merge_from_other_cfg(CfgNode(yaml.safe_load(config)))
+    model = build_model(cfg)
+    model.load_state_dict(state)
+    return model.eval()
+
+
+@torch.no_grad()
+def verify(model: Any, stock: Any, image: Tensor) -> float:
+    """The largest relative error of any feature map on `image`."""
+    ours, theirs = (
+        m.backbone(m.preprocess_image([{"image": image}]).tensor) for m in (model, stock)
+    )
+    return checked_error([(theirs[name], ours[name]) for name in ours])
+
+
+def checked_error(pairs: list[tuple[Tensor, Tensor]]) -> float:
+    """The largest relative error of (exported, trained) features, if it is tolerable."""
+    errors = [(a.double() - b).norm() / b.double().norm().clamp(min=1e-30) for a, b in pairs]
+    error = float(torch.stack(errors).max())
+    if not error <= TOLERANCE:
+        raise UserError(
+            f"The merged model's features differ from the trained model's by {error:.1e} "
+            f"(relative; the limit is {TOLERANCE}), so it was not written."
+        )
+    return error

@@ -1,0 +1,119 @@
+"""The Rep-Adapter block: y = BN_frozen(conv(x, w0)) + BN_tuned(conv(x, w))."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import fused
+from .norms import stored_affine
+
+NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
+
+
+def conv_settings(conv: nn.Conv2d) -> dict[str, Any]:
+    """The arguments that build a convolution like `conv`, without a bias."""
+    names = "in_channels out_channels kernel_size stride padding dilation groups padding_mode"
+    settings = {name: getattr(conv, name) for name in names.split()}
+    return {**settings, "bias": False, "device": conv.weight.device, "dtype": conv.weight.dtype}
+
+
+class ConvNorm(nn.Conv2d):
+    """A convolution and its BN, under Detectron2's names: `weight` and `norm.*`."""
+
+    def __init__(self, like: nn.Conv2d, norm: nn.Module) -> None:
+        super().__init__(**conv_settings(like))
+        self.norm: Any = norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self._conv_forward(x, self.weight, None))
+
+
+class RepAdapterConv2d(ConvNorm):
+    """Two branches in place of a pretrained convolution and BN.
+
+    `weight` and `norm` are the frozen branch (w0 and δ); `tuned.weight` and `tuned.norm` are the
+    other (w and ζ). Loading a plain layer's `weight` and `norm.*` fills both, so that the block
+    starts as that layer.
+
+    Args:
+        conv, norm: the pretrained layer. Any bias of `conv` is not read.
+        norm_class: picks the statistics: `nn.BatchNorm2d`, `SyncedBatchNorm2d` or
+            `FixedBatchNorm2d`.
+        share: the tuned branch's part of the pretrained BN weight and bias.
+        fuse: False always runs the two branches as written.
+        random_branch: "frozen" or "tuned" starts that kernel at random, as an ablation.
+    """
+
+    def __init__(
+        self,
+        conv: nn.Conv2d,
+        norm: Any,
+        *,
+        norm_class: type[nn.BatchNorm2d] = nn.BatchNorm2d,
+        share: float = 0.5,
+        fuse: bool = True,
+        random_branch: str = "",
+    ) -> None:
+        def new_norm() -> nn.Module:
+            momentum = getattr(norm, "momentum", 0.1)
+            return norm_class(conv.out_channels, norm.eps, momentum).to(conv.weight)
+
+        super().__init__(conv, new_norm())
+        self.tuned = ConvNorm(conv, new_norm())
+        self.weight.requires_grad_(False)
+        self.share, self.fuse, self.random_branch = share, fuse, random_branch
+        plain = {f"norm.{name}": getattr(norm, name) for name in NORM_TENSORS}
+        self.load_state_dict({"weight": conv.weight, **plain})
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.fuse:
+            return self.two_branches(x)
+        if not (uses_batch_statistics(self.norm) or uses_batch_statistics(self.tuned.norm)):
+            return self._conv_forward(x, *self.merged(self.weight.dtype))
+        # PreciseBN runs without gradients and hooks each BN's forward, which fusing would skip.
+        if torch.is_grad_enabled() and fused.supports(self, x):
+            return fused.forward(self, x)
+        return self.two_branches(x)
+
+    def two_branches(self, x: Tensor) -> Tensor:
+        """Equation 4 as written: the reference for every other path."""
+        return super().forward(x) + self.tuned(x)
+
+    def merged(self, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
+        """The kernel and bias of the block under its running statistics (equations 5 to 7)."""
+        delta, frozen_shift = stored_affine(self.norm, dtype)
+        zeta, tuned_shift = stored_affine(self.tuned.norm, dtype)
+        kernel = fused.weighted_sum(self.weight, delta, self.tuned.weight, zeta)
+        return kernel, frozen_shift + tuned_shift
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        # In place and at load time, because Detectron2 builds the optimizer before it loads.
+        if prefix + "weight" in state_dict and prefix + "tuned.weight" not in state_dict:
+            self._split_plain_layer(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    @torch.no_grad()
+    def _split_plain_layer(self, state: dict[str, Tensor], prefix: str) -> None:
+        kernel = state[prefix + "weight"]
+        # Old MSRA files hold no statistics; Detectron2's FrozenBN then assumes these.
+        state.setdefault(prefix + "norm.running_mean", kernel.new_zeros(len(kernel)))
+        state.setdefault(prefix + "norm.running_var", kernel.new_ones(len(kernel)))
+        plain = {name: state[f"{prefix}norm.{name}"] for name in NORM_TENSORS}
+        branches = (
+            ("frozen", "", self, 1 - self.share),
+            ("tuned", "tuned.", self.tuned, self.share),
+        )
+        for branch, path, layer, share in branches:
+            own = {**plain, "weight": plain["weight"] * share, "bias": plain["bias"] * share}
+            own["num_batches_tracked"] = torch.tensor(0)
+            state.update({f"{prefix}{path}norm.{name}": value for name, value in own.items()})
+            state[f"{prefix}{path}weight"] = kernel
+            if branch == self.random_branch:
+                noise = layer.weight.to(kernel)
+                state[f"{prefix}{path}weight"] = noise * (kernel.norm() / noise.norm())
+
+
+def uses_batch_statistics(norm: nn.Module) -> bool:
+    # Detectron2's `freeze()` swaps in a FrozenBN, which is no BatchNorm2d and ignores the mode.
+    return isinstance(norm, nn.BatchNorm2d) and norm.training

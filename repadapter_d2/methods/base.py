@@ -1,0 +1,99 @@
+"""What every transfer method does, and the registry."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import ResNet
+from torch import Tensor, nn
+
+from ..errors import UserError
+from ..layers.block import NORM_TENSORS
+
+METHODS: dict[str, type["Method"]] = {}
+
+
+class CannotMerge(UserError):
+    """The adapted network is not a plain ResNet under any weights."""
+
+
+class Method:
+    """A way to train a pretrained ResNet. It holds settings only; all state is in the ResNet.
+
+    A subclass registers itself: `class Mine(Method, name="mine")`.
+    """
+
+    name: ClassVar[str]
+    #: Multiplies the backbone's learning rate.
+    rate_factor = 1.0
+    #: Whether SOLVER.WEIGHT_DECAY pulls the backbone's parameters towards zero.
+    weight_decay = True
+
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name = name
+        METHODS[name] = cls
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self.cfg = cfg
+        self.options: Any = cfg.MODEL.TRANSFER.get(self.name.upper())
+
+    def adapt(self, resnet: ResNet) -> None:
+        """Change a stock ResNet in place, keeping its keys and its function.
+
+        Loading a plain ResNet's weights afterwards must give that ResNet's function.
+        """
+
+    def penalties(self, resnet: ResNet) -> dict[str, Tensor]:
+        """Named losses to add to those of the latest forward pass."""
+        return {}
+
+    def resting(self, resnet: ResNet, step: int) -> list[nn.Parameter]:
+        """Trainable parameters that this step must leave as they are."""
+        return []
+
+    @torch.no_grad()
+    def merge(self, resnet: ResNet) -> dict[str, Tensor]:
+        """The state dict of a stock FrozenBN ResNet with the same function, in float64.
+
+        Raises `CannotMerge` if there is none.
+        """
+        return {
+            f"{name}.{key}": value.double().clone()
+            for name, layer in conv_layers(resnet)
+            for key, value in self.merge_layer(layer).items()
+        }
+
+    def merge_layer(self, layer: Any) -> dict[str, Tensor]:
+        """One layer's `weight` and `norm.*`."""
+        norm = {f"norm.{name}": getattr(layer.norm, name) for name in NORM_TENSORS}
+        return {"weight": layer.weight, **norm}
+
+    def require(self, holds: bool, key: str, allowed: str) -> None:
+        """Refuse one of this method's keys."""
+        if not holds:
+            path = f"MODEL.TRANSFER.{self.name.upper()}.{key}"
+            raise UserError(f"{path} is {self.options[key]!r}; it must be {allowed}.")
+
+
+def build_method(cfg: CfgNode) -> Method:
+    name = cfg.MODEL.TRANSFER.METHOD
+    if name not in METHODS:
+        raise UserError(f"MODEL.TRANSFER.METHOD is {name!r}; choose from {', '.join(METHODS)}.")
+    return METHODS[name](cfg)
+
+
+def conv_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each conv + BN by its stock name, without descending into adapted ones."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.Conv2d):
+            yield prefix + name, child
+        else:
+            yield from conv_layers(child, f"{prefix}{name}.")
+
+
+def replace_layers(resnet: ResNet, replacement: Callable[[Any], nn.Module]) -> None:
+    """Swap each conv + BN that FREEZE_AT left trainable."""
+    for name, layer in list(conv_layers(resnet)):
+        if layer.weight.requires_grad:
+            resnet.set_submodule(name, replacement(layer))

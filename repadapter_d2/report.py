@@ -1,0 +1,83 @@
+"""The picture that ends a run: loss, AP and, for Rep-Adapter layers, what they learned."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+from .files import write_atomically
+from .layers import RepAdapterConv2d
+from .layers.norms import stored_affine
+
+
+def blocks(model: nn.Module) -> dict[str, RepAdapterConv2d]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, RepAdapterConv2d)}
+
+
+@torch.no_grad()
+def pretrained_scales(model: nn.Module) -> dict[str, Tensor]:
+    """Before training, each block's two γ/σ add up to the pretrained layer's."""
+    return {name: (scale(b.norm) + scale(b.tuned.norm)).cpu() for name, b in blocks(model).items()}
+
+
+def scale(norm: nn.Module) -> Tensor:
+    return stored_affine(norm, torch.float32)[0]
+
+
+@torch.no_grad()
+def learned(block: RepAdapterConv2d, pretrained: Tensor) -> tuple[Tensor, Tensor]:
+    """Each filter's rate relative to fine-tuning's, and the degrees that its merged form turned."""
+    alive = pretrained.abs() > 1e-6
+    rate = (scale(block.tuned.norm).cpu() / pretrained).square()
+    start = block.weight.cpu().double().flatten(1) * pretrained[:, None]
+    cosine = F.cosine_similarity(block.merged()[0].cpu().flatten(1), start, eps=1e-30)
+    return rate[alive], cosine.clamp(-1, 1).acos().rad2deg()[alive]
+
+
+def draw_report(
+    path: Path, metrics: list[dict[str, float]], model: nn.Module, scales: dict[str, Tensor]
+) -> None:
+    layout = [["loss", "AP"], *([["rate", "rate"], ["turn", "turn"]] if scales else [])]
+    figure = Figure(figsize=(11, 3.2 * len(layout)), layout="constrained")
+    axes = figure.subplot_mosaic(layout)  # type: ignore[arg-type]
+    draw_curves(axes["loss"], metrics, {"total_loss": "total"}, "Training loss", marker="")
+    curves = {"bbox/AP": "box AP", "bbox/AP50": "box AP50"}
+    curves |= {"segm/AP": "mask AP", "segm/AP50": "mask AP50"}
+    draw_curves(axes["AP"], metrics, curves, "Validation", marker="o")
+    if scales:
+        rates, turns = zip(*(learned(b, scales[n]) for n, b in blocks(model).items()), strict=True)
+        names = [name.removeprefix("backbone.").removeprefix("bottom_up.") for name in scales]
+        title = (
+            "Each filter's learning rate, (γ/σ)² of the tuned branch over the pretrained layer's"
+        )
+        draw_layers(axes["rate"], rates, [""] * len(names), title)
+        axes["rate"].set_yscale("log")
+        draw_layers(axes["turn"], turns, names, "How far each merged filter turned (degrees)")
+    save_figure(figure, path)
+
+
+def draw_curves(
+    axis: Any, metrics: list[dict[str, float]], labels: dict[str, str], title: str, marker: str
+) -> None:
+    for key, label in labels.items():
+        if points := [(row["iteration"] + 1, row[key]) for row in metrics if key in row]:
+            axis.plot(*zip(*points, strict=True), marker=marker or ".", label=label)
+            axis.legend()
+    axis.set(title=title, xlabel="step", xlim=(0, None), ylim=(0, None))
+
+
+def draw_layers(axis: Any, values: tuple[Tensor, ...], names: list[str], title: str) -> None:
+    """A box for each layer: quartiles, with whiskers at the 5th and 95th percentiles."""
+    axis.boxplot([layer.numpy() for layer in values], whis=(5, 95), showfliers=False)
+    axis.set_xticks(range(1, len(names) + 1), names, rotation=90, fontsize=7)
+    axis.set_title(title)
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
+    write_atomically(path, buffer.getbuffer())
