@@ -79,7 +79,7 @@ def read_file(path: str | Path) -> Any:
         with Path(path).open("rb") as file:
             return _read(file)
     except Exception as error:  # A damaged pickle can raise nearly any type.
-        cause = str(error).partition("\n")[0]
+        cause = str(error).partition("\n")[0] or "it is cut short"
         raise UserError(f"Cannot read {path} as a weights file: {cause}") from error
 
 
@@ -102,7 +102,10 @@ def _read(file: IO[bytes]) -> Any:
     # Safetensors starts with the length of a JSON header, whose high bytes are zero.
     if head[4:9] == b"\0\0\0\0{":
         return safetensors.torch.load(file.read())
-    return _unpickle(file, encoding="latin1")  # Detectron's arrays were pickled by Python 2.
+    try:
+        return _unpickle(file, encoding="latin1")  # Detectron's arrays were pickled by Python 2.
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise ValueError("it is damaged, or not a PyTorch, safetensors or pickle file") from error
 
 
 def _read_torch(file: IO[bytes]) -> Any:

@@ -1,10 +1,12 @@
 """From a MODEL.WEIGHTS value to a file on this machine."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import detectron2.checkpoint.catalog  # noqa: F401  (importing it registers catalog://)
 from detectron2.utils.file_io import PathManager
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 
 from ..errors import UserError
 
@@ -42,13 +44,14 @@ def _from_hub(name: str) -> Path:
     if len(parts) < 2:
         raise ValueError("write it as hf://owner/name or hf://owner/name/file")
     repository = "/".join(parts[:2])
-    # One file at a time, since most repositories hold the same weights in several formats.
-    wanted = parts[2:] or _HUB_WEIGHTS
-    for file in wanted:
-        folder = Path(snapshot_download(repository, allow_patterns=[file, *_HUB_CONFIGS]))
-        if (folder / file).is_file():
-            return folder / file
-    raise FileNotFoundError(f"the repository has no {' or '.join(wanted)}")
+    for config in _HUB_CONFIGS:  # They land beside the weights, where `find_weights` looks.
+        with suppress(EntryNotFoundError):
+            hf_hub_download(repository, config)
+    *preferred, last = parts[2:] or _HUB_WEIGHTS
+    for file in preferred:
+        with suppress(EntryNotFoundError):
+            return Path(hf_hub_download(repository, file))
+    return Path(hf_hub_download(repository, last))
 
 
 def _local_file(path: Path) -> Path:

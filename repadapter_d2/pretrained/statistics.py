@@ -53,7 +53,8 @@ def reestimate(
     ranks = comm.all_gather((images, [moments[norm] for norm in norms]))
     images = sum(seen for seen, _ in ranks)
     for index, norm in enumerate(norms if images else []):
-        count, total, squares = sum(sums[index] for _, sums in ranks).to(norm.weight.device)
+        pooled = torch.stack([sums[index] for seen, sums in ranks if seen]).sum(0)
+        count, total, squares = pooled.to(norm.weight.device)
         mean = total / count
         # The biased variance, since that is what training mode divides by.
         _set_statistics(norm, mean, (squares / count - mean**2).clamp(min=0))
