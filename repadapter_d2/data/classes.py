@@ -23,12 +23,12 @@ def settle_classes(splits: list[Split], fixed: Sequence[str], findings: Findings
     unknown = {}
     for sample in (sample for split in splits for sample in split.samples):
         for label in sample.labels:
-            if (name := renamed[label.name]) is None:
+            if (spelling := renamed[label.name]) is None:
                 unknown[label.name] = sample.where(label)
-            elif name != label.name:
-                where = f"'{label.name}' as '{name}' in {sample.where(label)}"
+            elif spelling != label.name:
+                where = f"'{label.name}' as '{spelling}' in {sample.where(label)}"
                 findings.warn("Labels spelt unlike their class, merged", where)
-                label.name = name
+                label.name = spelling
     for name, where in unknown.items():
         findings.refuse("Classes that the model does not have", f"'{name}' in {where}")
     if fixed:

@@ -100,7 +100,7 @@ class _Reader:
         label.segmentation = entry.get("segmentation") or None
         label.crowd = flag(entry.get("iscrowd"), "'iscrowd'")
         label.difficult = flag(entry.get("ignore"), "'ignore'")
-        if type(area := entry.get("area")) in (int, float) and 0 <= area < 1e10:
+        if isinstance(area := entry.get("area"), int | float) and 0 <= area < 1e10:
             label.area = area
         bbox = entry.get("bbox")
         # Some mask tools write no box, or one of zeros.

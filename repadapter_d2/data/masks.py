@@ -29,6 +29,7 @@ def repair_mask(sample: Sample, label: Label, findings: Findings) -> bool:
     """Put the label's mask into standard form. False if the object is to be dropped."""
     assert sample.size
     width, height = sample.size
+    rle: dict[str, Any] | None
     try:
         if isinstance(label.segmentation, dict):
             rle = label.segmentation = _parse_rle(label.segmentation)

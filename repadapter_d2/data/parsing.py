@@ -3,6 +3,7 @@
 import json
 import math
 import reprlib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ def text(value: Any, field: str) -> str:
         value = int(value)
     if type(value) not in (str, int, float) or not str(value).strip():
         raise ValueError(f"{field} is missing or empty")
-    return str(value).strip()
+    return unicodedata.normalize("NFC", str(value).strip())
 
 
 def listed_size(width: Any, height: Any) -> tuple[int, int] | None:
