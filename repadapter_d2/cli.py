@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import json
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -163,6 +164,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if importlib.util.find_spec("detectron2") is None:
         print(NO_DETECTRON2, file=sys.stderr)
         return 2
+    # PyTorch's huge pages: otherwise a CPU step spends much of its time in page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from .engine import Interrupted, console_log
 
     try:

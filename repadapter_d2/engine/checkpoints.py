@@ -29,7 +29,7 @@ class Checkpoint:
     step: int
     #: The optimizer's, scheduler's and scaler's state.
     solver: dict[str, Any]
-    #: A training image, (3, H, W) uint8 in the model's channel order, on which exports are verified.
+    #: A training image, (3, H, W) uint8 in the model's channel order, to verify exports on.
     image: Tensor
     #: Whether the BN statistics were recalibrated after the last step.
     calibrated: bool

@@ -79,7 +79,7 @@ def find_config(file: str | Path) -> Path:
 
 
 def typed(source: Any, key: str, value: Any, defaults: dict[str, Any]) -> Any:
-    """`value` in the type of the key's default. Unlike yacs, takes 2 for 2.0 and 2024 for a name."""
+    """`value` in the type of the key's default. Unlike yacs, takes 2 for 2.0 or a name."""
     if key not in defaults:
         close = difflib.get_close_matches(str(key).upper(), defaults, n=1, cutoff=0.7)
         hint = f" Did you mean {close[0]}?" if close else ""
@@ -90,13 +90,13 @@ def typed(source: Any, key: str, value: Any, defaults: dict[str, Any]) -> Any:
     if isinstance(value, str):
         with contextlib.suppress(ValueError, SyntaxError):
             value = ast.literal_eval(value.capitalize() if kind is bool else value)
+    if defaults[key] is None:
+        return value
     if kind in (list, tuple) and type(value) in (int, float):
         value = [value]
     alike: dict[type, type] = {float: int, list: tuple, tuple: list}
     if type(value) in (kind, alike.get(kind)):
         return kind(value)
-    if defaults[key] is None:
-        return value
     raise UserError(f"{source} sets {key} to {value!r}; it takes a value like {defaults[key]!r}.")
 
 

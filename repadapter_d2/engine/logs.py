@@ -1,4 +1,4 @@
-"""This package's messages go to the console; everything, Detectron2's noise too, to the log file."""
+"""This package's messages go to the console; those and Detectron2's go to the log file."""
 
 import contextlib
 import logging

@@ -4,15 +4,26 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.layers import Conv2d
 from detectron2.layers import ROIAlign as StockROIAlign
 from detectron2.modeling import build_model
 from detectron2.modeling.poolers import ROIPooler
 from fvcore.nn.precise_bn import get_bn_modules
 
 from ..backbone import find_resnet
+from ..layers.cpu_conv import convolve
 from ..layers.roi_align import ROIAlign
 from ..layers.sparse_conv import SparseGradientConv
 from ..methods.base import conv_layers
+
+
+class FasterConv2d(Conv2d):
+    """Detectron2's layer, with the weight gradient of `convolve`."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = convolve(self, x, self.weight, self.bias)
+        x = x if self.norm is None else self.norm(x)
+        return x if self.activation is None else self.activation(x)
 
 
 def build_detector(cfg: CfgNode) -> Any:
@@ -24,6 +35,9 @@ def build_detector(cfg: CfgNode) -> Any:
                 pooler.level_poolers[level] = ROIAlign(
                     size, stock.spatial_scale, stock.sampling_ratio
                 )
+    for module in model.modules():
+        if type(module) is Conv2d:
+            module.__class__ = FasterConv2d  # In place: the FPN and heads keep their own lists.
     rpn = cfg.MODEL.RPN
     # On CPU only: finding the pixels would make a GPU wait for the host.
     if cfg.MODEL.DEVICE == "cpu" and rpn.HEAD_NAME == "StandardRPNHead" and len(rpn.CONV_DIMS) == 1:

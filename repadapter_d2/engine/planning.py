@@ -25,11 +25,11 @@ FIXED_ON_RESUME += ("MODEL.FPN.", "MODEL.MASK_ON", "SOLVER.OPTIMIZER")
 #: These change nothing that is learned.
 FREE_ON_RESUME = ("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "DATALOADER.NUM_WORKERS")
 FREE_ON_RESUME += ("SOLVER.CHECKPOINT_PERIOD", "SOLVER.KEEP_CHECKPOINTS", "TEST.EVAL_PERIOD")
-FREE_ON_RESUME += ("MODEL.TRANSFER.REP_ADAPTER.FUSE",)
+FREE_ON_RESUME += ("MODEL.TRANSFER.REP_ADAPTER.FUSE", "DATASETS.TEST")
 
 
 def fit_to_machine(cfg: CfgNode) -> None:
-    """Choose the device and what depends on it, and refuse models that this package cannot train."""
+    """Choose the device and what depends on it, and refuse what this package cannot train."""
     model = cfg.MODEL
     model.DEVICE = model.DEVICE or ("cuda" if torch.cuda.is_available() else "cpu")
     if model.DEVICE != "cpu" and not (

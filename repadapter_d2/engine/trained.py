@@ -79,11 +79,16 @@ def calibrated(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def export(source: str | Path, kind: str = "detectron2", output: str | Path | None = None) -> Path:
-    """Export a run's last checkpoint, or a given one. Returns what was written."""
+def checkpoint_path(source: str | Path) -> Path:
     path = RunFolder(source).last_checkpoint() if Path(source).is_dir() else Path(source)
     if path is None or not path.is_file():
         raise UserError(f"{source} is neither a checkpoint nor a run folder that holds one.")
+    return path
+
+
+def export(source: str | Path, kind: str = "detectron2", output: str | Path | None = None) -> Path:
+    """Export a run's last checkpoint, or a given one. Returns what was written."""
+    path = checkpoint_path(source)
     if output is not None and Path(output).exists() and any(Path(output).iterdir()):
         raise UserError(f"{output} is not empty. Choose a new folder for --output.")
     checkpoint = calibrated(Checkpoint.load(path))

@@ -14,6 +14,7 @@ from detectron2.utils.events import EventStorage
 from .. import pretrained
 from ..data import prepare_data
 from ..errors import UserError
+from ..evaluation import build_evaluator
 from ..export import merged_file
 from ..files import write_atomically, write_json
 from ..report import draw_report
@@ -31,6 +32,8 @@ logger = logging.getLogger(__name__)
 def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
     """Train on this rank. The main rank returns the content of the run's summary.json."""
     cfg = cfg.clone()
+    # Dead channels of pretrained ResNets have subnormal gradients, which are slow on a CPU.
+    torch.set_flush_denormal(True)
     with log_file() as log:
         planning.fit_to_machine(cfg)
         planning.scale_to_devices(cfg)
@@ -38,6 +41,8 @@ def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
         resumed = checkpoint_to_resume(cfg, folder, resume)
         weights = None if resumed else starting_weights(cfg)
         planning.fit_to_data(cfg, prepare_data(cfg))
+        for name in cfg.DATASETS.TEST:  # What scoring lacks must show now, not after training.
+            build_evaluator(cfg, name, cfg.OUTPUT_DIR)
         if resumed:
             planning.compare_with_saved(cfg, resumed.cfg)
             if resumed.step > cfg.SOLVER.MAX_ITER:

@@ -24,7 +24,9 @@ def write_merged(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> float
     """Merge a model that is on the CPU, verify the result, and return its relative error."""
     content = merged_file(model, cfg)
     config = yaml.safe_dump(stock_settings(cfg, folder / "model.pth"), default_flow_style=None)
-    error = verify(model, stock_detector(config, content["model"]), image)
+    error = verify(
+        model, stock_detector(stock_config(yaml.safe_load(config)), content["model"]), image
+    )
 
     # A new folder appears whole. In a run's own, only the weights change, in one rename.
     target = folder if folder.exists() else folder.with_name(f".{folder.name}.partial")
@@ -85,10 +87,14 @@ def stock_settings(cfg: CfgNode, weights: Path | str = "") -> dict[str, Any]:
     return {**settings, "VERSION": 2}
 
 
-def stock_detector(config: str, state: dict[str, Tensor]) -> Any:
-    """Detectron2's own model, from a YAML text, strictly loaded."""
+def stock_config(settings: dict[str, Any]) -> CfgNode:
     cfg = get_cfg()
-    cfg.merge_from_other_cfg(CfgNode(yaml.safe_load(config)))
+    cfg.merge_from_other_cfg(CfgNode(settings))
+    return cfg
+
+
+def stock_detector(cfg: CfgNode, state: dict[str, Tensor]) -> Any:
+    """Detectron2's own model, strictly loaded."""
     model = build_model(cfg)
     model.load_state_dict(state)
     return model.eval()

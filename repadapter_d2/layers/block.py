@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import fused
-from .norms import stored_affine
+from .cpu_conv import convolve
+from .moments import from_input_moments, moments_pay, weighted_sum
+from .norms import is_synced, normalise_synced, stored_affine
 
 NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
@@ -26,7 +27,7 @@ class ConvNorm(nn.Conv2d):
         self.norm: Any = norm
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self._conv_forward(x, self.weight, None))
+        return self.norm(convolve(self, x, self.weight, None))
 
 
 class RepAdapterConv2d(ConvNorm):
@@ -67,13 +68,17 @@ class RepAdapterConv2d(ConvNorm):
         self.load_state_dict({"weight": conv.weight, **plain})
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.fuse:
-            return self.two_branches(x)
-        if not (uses_batch_statistics(self.norm) or uses_batch_statistics(self.tuned.norm)):
-            return self._conv_forward(x, *self.merged(self.weight.dtype))
+        batch = [uses_batch_statistics(norm) for norm in (self.norm, self.tuned.norm)]
+        if self.fuse and not any(batch):
+            return convolve(self, x, *self.merged(self.weight.dtype))
         # PreciseBN runs without gradients and hooks each BN's forward, which fusing would skip.
-        if torch.is_grad_enabled() and fused.supports(self, x):
-            return fused.forward(self, x)
+        if self.fuse and all(batch) and torch.is_grad_enabled():
+            if moments_pay(self, x):
+                return from_input_moments(self, x)
+            if is_synced(self.norm):
+                # One all-reduce, of the same shape as above: ranks may take different paths.
+                both = torch.cat([convolve(self, x, b.weight, None) for b in (self, self.tuned)], 1)
+                return torch.add(*normalise_synced([self.norm, self.tuned.norm], both).chunk(2, 1))
         return self.two_branches(x)
 
     def two_branches(self, x: Tensor) -> Tensor:
@@ -84,8 +89,17 @@ class RepAdapterConv2d(ConvNorm):
         """The kernel and bias of the block under its running statistics (equations 5 to 7)."""
         delta, frozen_shift = stored_affine(self.norm, dtype)
         zeta, tuned_shift = stored_affine(self.tuned.norm, dtype)
-        kernel = fused.weighted_sum(self.weight, delta, self.tuned.weight, zeta)
+        kernel = weighted_sum(self.weight, delta, self.tuned.weight, zeta)
         return kernel, frozen_shift + tuned_shift
+
+    def merged_state(self) -> dict[str, Tensor]:
+        """The same in float64, as a plain layer's tensors. Its BN only adds the bias."""
+        kernel, bias = self.merged()
+        ones = torch.ones_like(bias)
+        norm = (ones, bias, torch.zeros_like(bias), ones - self.norm.eps)
+        return {"weight": kernel} | {
+            f"norm.{n}": v for n, v in zip(NORM_TENSORS, norm, strict=True)
+        }
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # In place and at load time, because Detectron2 builds the optimizer before it loads.

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
-from .fused import pixel_rows
+from .cpu_conv import pixel_rows
 from .norms import at_least_float32
 
 

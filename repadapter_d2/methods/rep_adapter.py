@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..layers import FixedBatchNorm2d, RepAdapterConv2d, SyncedBatchNorm2d
 from ..layers.block import ConvNorm, conv_settings
+from ..layers.cpu_conv import convolve
 from .base import Method, replace_layers
 
 NORM_CLASSES = {"BN": nn.BatchNorm2d, "FrozenBN": FixedBatchNorm2d}
@@ -27,7 +28,7 @@ class SharedNormConv2d(ConvNorm):
         return self.weight.to(dtype).lerp(self.tuned.weight.to(dtype), self.share)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self._conv_forward(x, self.kernel(self.weight.dtype), None))
+        return self.norm(convolve(self, x, self.kernel(self.weight.dtype), None))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         if prefix + "weight" in state_dict:
@@ -70,13 +71,9 @@ class RepAdapter(Method, name="rep_adapter"):
         return [p for p in resnet.parameters() if (p.dim() == 4) == kernels_rest]
 
     def merge_layer(self, layer: Any) -> dict[str, Tensor]:
+        if isinstance(layer, RepAdapterConv2d):
+            return layer.merged_state()
         plain = super().merge_layer(layer)
         if isinstance(layer, SharedNormConv2d):
             plain["weight"] = layer.kernel(torch.float64)
-        elif isinstance(layer, RepAdapterConv2d):
-            plain["weight"], bias = layer.merged()
-            # A BN that only adds the bias: var + eps is 1.
-            plain["norm.weight"], plain["norm.bias"] = torch.ones_like(bias), bias
-            plain["norm.running_mean"] = torch.zeros_like(bias)
-            plain["norm.running_var"] = torch.full_like(bias, 1 - layer.norm.eps)
         return plain

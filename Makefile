@@ -1,0 +1,25 @@
+PYTHON := .conda/bin/python
+BUILT := .conda/built
+# A rebuild keeps the kind of the environment that it replaces.
+KIND := $(or $(shell cat $(BUILT) 2>/dev/null),cpu)
+
+.PHONY: env env-cuda demo test lint
+
+env: $(BUILT)
+
+$(BUILT): environment.yml pyproject.toml
+	python3 tools/build_env.py $(KIND)
+
+env-cuda:
+	python3 tools/build_env.py cuda
+
+demo: env
+	$(PYTHON) -m repadapter_d2 demo
+
+test: env
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile
+
+lint: env
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy

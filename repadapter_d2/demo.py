@@ -1,0 +1,66 @@
+"""The whole job on generated scenes: train, merge, and deploy in stock Detectron2."""
+
+import itertools
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from detectron2.config import get_cfg
+from detectron2.data.detection_utils import read_image
+from detectron2.engine import DefaultPredictor
+from PIL import Image
+
+from .drawing import draw_detections
+from .engine import load_config, train
+from .errors import UserError
+from .predict import save_image
+from .scenes import write_scenes
+
+logger = logging.getLogger(__name__)
+
+SIZE = 128
+
+
+def run_demo(output: str | Path | None = None, overrides: Sequence[Any] = ()) -> None:
+    names = itertools.chain(["demo"], (f"demo_{number}" for number in itertools.count(2)))
+    folder = Path(output or next(p for p in map(Path("output").joinpath, names) if not p.exists()))
+    if folder.exists() and any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty. Choose a new folder for --output.")
+    scenes = folder / "scenes"
+    cfg = load_config("custom/demo.yaml", [*overrides, "OUTPUT_DIR", folder], scenes)
+    write_scenes(scenes, train=200, val=40, size=SIZE)
+    summary = train(cfg)
+    picture = folder / "predictions.png"
+    save_image(
+        stock_predictions(folder / "merged", sorted(scenes.glob("images/val_*"))[:8]), picture
+    )
+
+    box, mask = summary["scores"]["bbox"], summary["scores"]["segm"]
+    logger.info(
+        f"\nTrained in {summary['seconds']:.0f} s. On the held-out scenes:\n"
+        f"  box AP {box['AP']:.1f} (AP50 {box['AP50']:.1f}), "
+        f"mask AP {mask['AP']:.1f} (AP50 {mask['AP50']:.1f})\n"
+        f"Merge error:  {summary['merge_error']:.1e} (relative)\n"
+        f"Predictions:  {picture}\n"
+        f"Curves:       {folder / 'report.png'}\n"
+        f"Stock model:  {folder / 'merged'}"
+    )
+
+
+def stock_predictions(merged: Path, files: list[Path]) -> Image.Image:
+    """A sheet, four across, of what Detectron2's own predictor finds."""
+    cfg = get_cfg()
+    cfg.merge_from_file(str(merged / "config.yaml"))
+    cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 0.5
+    predictor = DefaultPredictor(cfg)
+    classes = json.loads((merged / "classes.json").read_bytes())
+    side = 2 * SIZE
+    sheet = Image.new("RGB", (4 * side, 2 * side))
+    for index, file in enumerate(files):
+        image = Image.fromarray(read_image(str(file), "RGB")).resize((side, side))
+        found = predictor(np.array(image)[:, :, ::-1])["instances"]
+        sheet.paste(draw_detections(image, found, classes), (index % 4 * side, index // 4 * side))
+    return sheet
