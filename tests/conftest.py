@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from repadapter_d2.engine import train
+from repadapter_d2.scenes import write_scenes
+
+from .support import tiny_config
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder, train=24, val=6, size=64)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(scenes, tmp_path_factory):
+    """A Mask R-CNN run that has learned enough to score, with BN in its FPN and both heads."""
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    settings = {
+        "SOLVER.MAX_ITER": 100,
+        "SOLVER.OPTIMIZER": "AdamW",
+        "SOLVER.BASE_LR": 0.005,
+        "SOLVER.CHECKPOINT_PERIOD": 25,
+        "TEST.EVAL_PERIOD": 50,
+        "TEST.PRECISE_BN.NUM_ITER": 10,
+        "MODEL.FPN.NORM": "BN",
+        "MODEL.ROI_MASK_HEAD.NORM": "BN",
+        "MODEL.ROI_BOX_HEAD.NORM": "SyncBN",
+        "MODEL.ROI_BOX_HEAD.NUM_CONV": 1,
+        "MODEL.ROI_BOX_HEAD.CONV_DIM": 16,
+        "INPUT.FORMAT": "RGB",
+        "MODEL.PIXEL_STD": [58.0, 57.0, 56.0],
+    }
+    train(tiny_config(scenes, folder, settings))
+    return folder

@@ -1,0 +1,276 @@
+"""A run from the command line: what it writes, prints and refuses."""
+
+import errno
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from detectron2.utils.events import EventStorage
+
+from repadapter_d2.cli import main
+from repadapter_d2.data import prepare_data
+from repadapter_d2.engine import Checkpoint, RunFolder, load_config, solver, training
+from repadapter_d2.engine.loader import training_batches
+from repadapter_d2.engine.model import build_detector
+from repadapter_d2.export.merged import stock_config, stock_detector, stock_settings
+from repadapter_d2.pretrained import load_weights
+
+from ..data.cityscapes_frames import write_cityscapes
+from ..support import NARROW, assert_close, load, tiny_config, train_arguments, words
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_what_a_run_leaves(trained):
+    assert sorted(path.name for path in trained.iterdir()) == [
+        *("config.yaml", "inference", "last_checkpoint", "log.txt", "merged", "metrics.json"),
+        *("model_0000049.pth", "model_0000074.pth", "model_best.pth", "model_final.pth"),
+        *("report.png", "summary.json"),
+    ]
+    scored = [row for row in RunFolder(trained).read_metrics() if "segm/AP" in row]
+    assert [row["iteration"] for row in scored] == [49, 99]
+    assert Checkpoint.load(trained / "model_best.pth").score == max(r["segm/AP"] for r in scored)
+    assert summary(trained)["scores"]["bbox"]["AP50"] > 3
+
+
+def test_format_1_of_a_checkpoint(trained):
+    """Released files have these keys. A change here needs a new FORMAT and a migration."""
+    content = load(trained / "model_final.pth")
+    assert content.keys() == {
+        "model",
+        "iteration",
+        "optimizer",
+        "scheduler",
+        "scaler",
+        "repadapter_run",
+    }
+    ours = "format config image calibrated devices pretrained_scales seconds score"
+    assert content["repadapter_run"].keys() == set(ours.split())
+    assert (content["repadapter_run"]["format"], content["iteration"]) == (1, 99)
+
+
+def test_a_newer_format_is_refused(trained, tmp_path, capsys):
+    content = load(trained / "model_final.pth")
+    content["repadapter_run"]["format"] = 2
+    torch.save(content, tmp_path / "new.pth")
+    assert main(["export", str(tmp_path / "new.pth")]) == 2
+    assert "upgrade" in capsys.readouterr().err
+
+
+def test_the_console_is_brief_and_ends_at_merged(scenes, tmp_path, capsys):
+    assert main(train_arguments(scenes, tmp_path)) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) < 30
+    assert sum("53 conv + BN layers adapted, 0 frozen" in line for line in lines) == 1
+    assert any("ETA" in line for line in lines)
+    assert str(tmp_path / "merged") in lines[-1]
+    assert "RepAdapterConv2d" in (tmp_path / "log.txt").read_text()
+
+
+def test_a_folder_with_a_run_is_refused_untouched(scenes, trained, capsys):
+    before = contents(trained)
+    assert main(train_arguments(scenes, trained)) == 2
+    assert "--resume" in capsys.readouterr().err
+    assert contents(trained) == before
+
+
+def test_bad_input_creates_no_folder(scenes, tmp_path):
+    for settings in ({"MODEL.WEIGHTS": tmp_path / "absent.pth"}, {"SOLVER.OPTIMIZER": "Lion"}):
+        assert main(train_arguments(scenes, tmp_path / "run", settings)) == 2
+    assert main(train_arguments(tmp_path / "absent", tmp_path / "run")) == 2
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture
+def moved(trained, tmp_path):
+    """A copy of the trained run, and the command that uses its saved config."""
+    shutil.copytree(trained, tmp_path / "run")
+    return tmp_path / "run", ["train", "--config-file", str(tmp_path / "run/config.yaml")]
+
+
+def test_resuming_a_finished_run_says_so(moved, capsys):
+    folder, command = moved
+    before = contents(folder)
+    assert main([*command, "--resume"]) == 0
+    assert "already finished" in capsys.readouterr().out
+    assert contents(folder) == before
+
+
+def test_a_run_killed_after_its_last_checkpoint_is_completed(moved, trained):
+    folder, command = moved
+    (folder / "summary.json").unlink()
+    shutil.rmtree(folder / "merged")
+    assert main([*command, "--resume"]) == 0
+    assert summary(folder)["scores"] == summary(trained)["scores"]
+    assert (folder / "merged/model.pth").read_bytes() == (trained / "merged/model.pth").read_bytes()
+
+
+def test_resume_reports_a_new_recipe_and_keeps_the_best_and_the_factors(moved, trained, capsys):
+    folder, command = moved
+    best = Checkpoint.load(folder / "model_best.pth")
+    best.score = 99.0
+    best.save(folder / "model_best.pth")
+    assert main([*command, "--resume", "SOLVER.MAX_ITER", "102", "SOLVER.BASE_LR", "0"]) == 0
+    assert "SOLVER.MAX_ITER: 100 -> 102" in capsys.readouterr().out
+    assert Checkpoint.load(folder / "model_best.pth").score == 99
+    before, after = (load(run / "model_final.pth")["model"] for run in (trained, folder))
+    assert all(
+        torch.equal(v, after[k]) for k, v in before.items() if k.endswith(("weight", "bias"))
+    )
+
+
+def test_resume_refuses_another_model(moved, capsys):
+    assert main([*moved[1], "--resume", "MODEL.TRANSFER.METHOD", "lora"]) == 2
+    assert "'rep_adapter' -> 'lora'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("weights", [None, "merged"])
+def test_eval_only_gives_the_runs_score(moved, trained, weights):
+    folder, command = moved
+    shutil.rmtree(folder / "inference")
+    extra = ["MODEL.WEIGHTS", str(folder / weights)] if weights else []
+    assert main([*command, "--eval-only", *extra]) == 0
+    (scores,) = (json.loads(path.read_text()) for path in (folder / "inference").iterdir())
+    for task in ("bbox", "segm"):
+        assert scores[task]["AP"] == pytest.approx(summary(trained)["scores"][task]["AP"], abs=0.05)
+
+
+def test_divergence_names_the_step_and_the_rate(scenes, tmp_path, capsys):
+    settings = {"SOLVER.BASE_LR": 1e9, "SOLVER.WARMUP_ITERS": 0, "SOLVER.MAX_ITER": 20}
+    assert main(train_arguments(scenes, tmp_path, settings)) == 2
+    error = capsys.readouterr().err
+    assert "diverged at step" in error and "e+0" in error and "Try SOLVER.BASE_LR" in error
+    assert not list(tmp_path.glob("*.pth"))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(moved, monkeypatch, capsys):
+    folder, command = moved
+
+    def fsync(descriptor):
+        if os.fstat(descriptor).st_size > 500_000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    before = (folder / "model_final.pth").read_bytes()
+    assert main([*command, "--resume", "SOLVER.MAX_ITER", "101"]) == 2
+    assert "model_final.pth: No space left on device" in capsys.readouterr().err
+    assert RunFolder(folder).last_checkpoint().read_bytes() == before
+    assert not list(folder.glob(".*"))
+
+
+@pytest.mark.parametrize("start", ["merged", "model_final.pth"])
+def test_further_transfer_keeps_the_function_under_batch_statistics(trained, start):
+    cfg = load_config(trained / "config.yaml", ["MODEL.WEIGHTS", trained / start])
+    cfg.MODEL.FPN.NORM = "FrozenBN"
+    weights, model = training.starting_weights(cfg), build_detector(cfg)
+    calibration, other = torch.randn(2, 4, 3, 96, 96)
+    load_weights(model, weights, cfg, lambda: [calibration])
+    merged = stock_detector(
+        stock_config(stock_settings(cfg)), load(trained / "merged/model.pth")["model"]
+    )
+    for x, mode in ((other, False), (calibration, True)):
+        assert_close(model.train(mode).backbone(x)["p2"], merged.backbone(x)["p2"], 1e-3)
+
+
+def test_a_new_task_from_merged_starts_other_class_heads_afresh(scenes, trained, tmp_path, capsys):
+    labels = json.loads((scenes / "train.json").read_text())
+    for annotation in labels["annotations"]:
+        annotation["category_id"] = 1
+    (tmp_path / "labels.json").write_text(json.dumps(labels))
+    shutil.copytree(scenes / "images", tmp_path / "images")
+    assert (
+        main(train_arguments(tmp_path, tmp_path / "run", {"MODEL.WEIGHTS": trained / "merged"}))
+        == 0
+    )
+    printed = capsys.readouterr().out
+    assert "Re-estimated the folded statistics of 53 layers" in printed
+    assert "afresh" in printed
+    assert "FORMAT: RGB" in (tmp_path / "run/merged/config.yaml").read_text()
+
+
+def test_deep_snf_trains_and_predicts_but_does_not_merge(scenes, tmp_path, capsys):
+    settings = {"MODEL.TRANSFER.METHOD": "snf", "MODEL.TRANSFER.SNF.LAYERS": 5}
+    settings |= {"MODEL.TRANSFER.SNF.PENALTY": 0.01, "SOLVER.CHECKPOINT_PERIOD": 2}
+    run, image = tmp_path / "run", str(scenes / "images/val_001.png")
+    assert main(train_arguments(scenes, run, settings | {"SOLVER.BASE_LR": 1e-6})) == 0
+    assert capsys.readouterr().out.count("writes no merged/") == 1
+    assert "loss_snf" in RunFolder(run).read_metrics()[-1]
+    assert main(["predict", str(run), image, "--output", str(tmp_path / "pictures")]) == 0
+    assert main(["export", str(run)]) == 2
+    assert not (run / "merged").exists()
+
+
+def test_c4_trains_and_merges(scenes, tmp_path):
+    settings = {
+        "MODEL.BACKBONE.NAME": "build_resnet_backbone",
+        "MODEL.ROI_HEADS.NAME": "Res5ROIHeads",
+    }
+    settings |= {
+        f"MODEL.{key}_FEATURES": ["res4"] for key in ("RESNETS.OUT", "RPN.IN", "ROI_HEADS.IN")
+    }
+    settings |= {
+        "MODEL.ANCHOR_GENERATOR.SIZES": [[16, 32]],
+        "MODEL.ROI_BOX_HEAD.POOLER_RESOLUTION": 14,
+    }
+    assert main(train_arguments(scenes, tmp_path, settings)) == 0
+    assert summary(tmp_path)["merge_error"] < 1e-4
+
+
+def test_cityscapes_recipe_trains_scores_and_merges(tmp_path, monkeypatch):
+    write_cityscapes(tmp_path / "datasets", train=4, val=2)
+    monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path / "datasets"))
+    monkeypatch.chdir(tmp_path)
+    settings = NARROW | {"SOLVER.MAX_ITER": 1, "SOLVER.BASE_LR": 1e-4, "OUTPUT_DIR": "run"}
+    assert (
+        main(["train", "--config-file", "Cityscapes/mask_rcnn_R_50_FPN.yaml", *words(settings)])
+        == 0
+    )
+    result = summary(tmp_path / "run")
+    assert (result["steps"], list(result["scores"])) == (4, ["segm"])
+    assert result["merge_error"] < 1e-4
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["datasets", "run"]
+
+
+def test_a_whole_step_in_bfloat16_is_near_float32(trained, monkeypatch):
+    model, cfg = Checkpoint.load(trained / "model_final.pth").detector()
+    cfg.MODEL.TRANSFER.REP_ADAPTER.FUSE = True
+    fused = build_detector(cfg)
+    fused.load_state_dict(model.state_dict())
+    prepare_data(cfg)
+    with training_batches(cfg) as batches:
+        batch = next(batches)
+    losses = []
+    for dtype in (None, torch.bfloat16):  # Emulated, where the processor lacks it.
+        monkeypatch.setattr(solver, "autocast_dtype", lambda _, dtype=dtype: dtype)
+        torch.manual_seed(0)
+        with EventStorage():
+            losses.append(solver.Solver(cfg, fused).backward(fused, batch))
+    assert all(loss.dtype == torch.float32 for loss in losses[1].values())
+    assert sum(losses[1].values()).item() == pytest.approx(sum(losses[0].values()).item(), rel=0.3)
+    assert all(p.grad.isfinite().all() for p in fused.parameters() if p.requires_grad)
+
+
+def test_the_fast_detector_has_the_stock_ones_losses_and_gradients(scenes):
+    from detectron2.modeling import build_model
+
+    cfg = tiny_config(scenes, "unused", {"MODEL.TRANSFER.METHOD": "finetune"})
+    training.starting_weights(cfg)
+    prepare_data(cfg)
+    ours, stock = build_detector(cfg), build_model(cfg)
+    stock.load_state_dict(ours.state_dict())
+    with training_batches(cfg) as batches:
+        batch = next(batches)
+    for model in (ours, stock):
+        torch.manual_seed(0)
+        with EventStorage():
+            sum(model(batch).values()).backward()
+    for mine, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
+        assert_close(mine.grad, theirs.grad, 1e-3)

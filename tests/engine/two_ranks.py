@@ -1,0 +1,25 @@
+"""Run under torchrun: trains with BN and with SyncBN, and saves each rank's final state."""
+
+import sys
+from pathlib import Path
+
+import torch
+from detectron2.utils import comm
+
+from repadapter_d2.engine import launch, load_config, train, training
+
+
+def job():
+    trained, output = map(Path, sys.argv[1:])
+    models, build = [], training.build_detector
+    training.build_detector = lambda cfg: models.append(build(cfg)) or models[-1]
+    for norm in ("BN", "SyncBN"):
+        overrides = ["MODEL.WEIGHTS", trained / "merged", "OUTPUT_DIR", output / norm]
+        overrides += ["SOLVER.MAX_ITER", 3, "SOLVER.IMS_PER_BATCH", 4, "SOLVER.BASE_LR", 1e-4]
+        overrides += ["MODEL.RESNETS.NORM", norm, "MODEL.FPN.NORM", norm]
+        train(load_config(trained / "config.yaml", overrides))
+        torch.save(models[-1].state_dict(), output / f"{norm}_{comm.get_rank()}.pth")
+
+
+if __name__ == "__main__":
+    launch(job, cuda=False)

@@ -1,0 +1,95 @@
+"""A detector small enough to train in a test, and ways to run it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from repadapter_d2.engine import load_config
+
+ROOT = Path(__file__).parents[1]
+
+# ResNet-50's structure at a sixteenth of its width, from random weights.
+NARROW = {
+    "MODEL.WEIGHTS": "",
+    "MODEL.DEVICE": "cpu",
+    "MODEL.RESNETS.DEPTH": 50,
+    "MODEL.RESNETS.STEM_OUT_CHANNELS": 8,
+    "MODEL.RESNETS.WIDTH_PER_GROUP": 4,
+    "MODEL.RESNETS.RES2_OUT_CHANNELS": 16,
+    "MODEL.FPN.OUT_CHANNELS": 16,
+    "MODEL.ROI_BOX_HEAD.FC_DIM": 32,
+    "MODEL.ROI_MASK_HEAD.CONV_DIM": 8,
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 16,
+    "MODEL.RPN.POST_NMS_TOPK_TEST": 30,
+    "INPUT.MIN_SIZE_TRAIN": 64,
+    "INPUT.MIN_SIZE_TEST": 64,
+    "DATALOADER.NUM_WORKERS": 0,
+    "TEST.DETECTIONS_PER_IMAGE": 20,
+    "TEST.PRECISE_BN.NUM_ITER": 2,
+    "SEED": 1,
+}
+TINY = NARROW | {
+    "MODEL.RESNETS.NORM": "BN",
+    "MODEL.BACKBONE.FREEZE_AT": 0,
+    "MODEL.TRANSFER.FILTER_NORM": 0,
+    "SOLVER.OPTIMIZER": "SGD",
+    "SOLVER.BASE_LR": 0.002,
+    "SOLVER.IMS_PER_BATCH": 2,
+    "SOLVER.MAX_ITER": 4,
+    "SOLVER.WARMUP_ITERS": 2,
+    "SOLVER.AMP.ENABLED": False,
+}
+CONFIG = "custom/mask_rcnn_R_18_FPN.yaml"
+
+
+def words(settings):
+    return [str(word) for pair in settings.items() for word in pair]
+
+
+def tiny_config(data, output, settings=None):
+    return load_config(CONFIG, words(TINY | {"OUTPUT_DIR": output} | (settings or {})), data)
+
+
+def train_arguments(data, output, settings=None, flags=()):
+    overrides = words(TINY | {"OUTPUT_DIR": output} | (settings or {}))
+    return ["train", "--config-file", CONFIG, "--data", str(data), *flags, *overrides]
+
+
+def python(*arguments, cwd=None, check=True):
+    """Run a fresh interpreter, and return what it printed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        timeout=400,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+@torch.no_grad()
+def randomise_norms(module):
+    """Make every BN differ from the identity, as a trained one does."""
+    for norm in module.modules():
+        if hasattr(norm, "running_var"):
+            nn.init.uniform_(norm.weight, 0.3, 0.8)
+            nn.init.uniform_(norm.running_var, 0.5, 2)
+            nn.init.normal_(norm.bias, 0, 0.3)
+            nn.init.normal_(norm.running_mean, 0, 0.3)
+    return module
+
+
+def assert_close(actual, expected, tolerance):
+    """The largest difference, relative to the largest expected value."""
+    assert actual.shape == expected.shape
+    assert (actual - expected).abs().max() <= tolerance * expected.abs().max().clamp(min=1e-3)

@@ -1,0 +1,65 @@
+import json
+import statistics
+
+import pytest
+import torch
+from torch import nn
+
+from repadapter_d2.cli import main
+from repadapter_d2.compare import row_overrides
+from repadapter_d2.engine import load_config
+from repadapter_d2.layers import RepAdapterConv2d
+from repadapter_d2.report import learned, pretrained_scales
+
+from .support import CONFIG, randomise_norms
+
+
+def test_table_restart_and_changed_settings(trained, tmp_path, capsys):
+    command = ["compare", "--config-file", str(trained / "config.yaml"), "--output", str(tmp_path)]
+    command += ["--images", "6", "--methods", "frozen:SOLVER.BASE_LR=1e-4", "--seeds", "1", "2"]
+    command += ["MODEL.WEIGHTS", str(trained / "merged"), "SOLVER.MAX_ITER", "2"]
+    assert main(command) == 0
+    default, frozen = json.loads((tmp_path / "results.json").read_text())["rows"]
+    runs = [
+        json.loads(path.read_text()) for path in sorted(tmp_path.glob("frozen*/*/summary.json"))
+    ]
+    scores = [run["scores"]["segm"]["AP"] for run in runs]
+    assert (frozen["mean"], frozen["spread"]) == (statistics.mean(scores), statistics.stdev(scores))
+    assert default["trainable_parameters"] > frozen["trainable_parameters"]
+    assert f"{frozen['mean']:.1f} ± " in (tmp_path / "results.md").read_text()
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+    cfg = load_config(tmp_path / "default/seed_2/config.yaml")
+    assert (cfg.MODEL.BACKBONE.FREEZE_AT, cfg.MODEL.RESNETS.NORM) == (2, "FrozenBN")
+    assert (cfg.SEED, cfg.DATASETS.MAX_TRAIN_IMAGES) == (2, 6)
+
+    capsys.readouterr()
+    assert main(command) == 0
+    assert capsys.readouterr().out.count("Already finished") == 4
+    assert main([*command[:-1], "3"]) == 2
+    assert "SOLVER.MAX_ITER 2, not 3" in capsys.readouterr().err
+
+
+def test_an_unknown_method_is_refused_before_any_run(scenes, tmp_path):
+    command = ["compare", "--config-file", CONFIG, "--data", str(scenes), "--output", str(tmp_path)]
+    assert main([*command, "--methods", "frozen", "frozn"]) == 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_row_takes_settings_with_commas():
+    assert row_overrides("lora:SOLVER.STEPS=(1,2),SEED=3")[2:] == [
+        "SOLVER.STEPS",
+        "(1,2)",
+        "SEED",
+        "3",
+    ]
+
+
+def test_the_reports_rates_and_angles():
+    block = RepAdapterConv2d(nn.Conv2d(2, 1, 1), randomise_norms(nn.BatchNorm2d(1)))
+    block.weight.data = torch.tensor([1.0, 0]).view(1, 2, 1, 1)
+    block.tuned.weight.data = block.weight.clone()
+    scale = pretrained_scales(block)[""]
+    assert [value.item() for value in learned(block, scale)] == pytest.approx([0.25, 0], abs=1e-3)
+    block.tuned.weight.data = block.weight.flip(1) / 3
+    block.tuned.norm.weight.data *= 3
+    assert [value.item() for value in learned(block, scale)] == pytest.approx([2.25, 45])

@@ -1,0 +1,176 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from detectron2.data.detection_utils import read_image
+from torch.nn.functional import interpolate
+
+from repadapter_d2 import UserError
+from repadapter_d2.cli import main
+from repadapter_d2.engine import Checkpoint, export, train
+from repadapter_d2.export import portable, write_export
+from repadapter_d2.methods.rep_adapter import RepAdapter
+
+from .support import ROOT, assert_close, load, python, tiny_config
+
+STOCK_ONLY = """
+import json, sys
+sys.modules["repadapter_d2"] = None
+import torch
+from detectron2.config import get_cfg
+from detectron2.data import build_detection_test_loader
+from detectron2.data.datasets import register_coco_instances
+from detectron2.evaluation import COCOEvaluator, inference_on_dataset
+from detectron2.modeling import build_model
+
+merged, scenes = sys.argv[1:]
+cfg = get_cfg()
+cfg.merge_from_file(f"{merged}/config.yaml")
+model = build_model(cfg).eval()
+model.load_state_dict(torch.load(cfg.MODEL.WEIGHTS, weights_only=True)["model"], strict=True)
+labels = {"info": {}, **json.load(open(f"{scenes}/val.json"))}
+json.dump(labels, open("val.json", "w"))
+register_coco_instances("val", {}, "val.json", f"{scenes}/images")
+loader = build_detection_test_loader(cfg, "val", num_workers=0)
+scores = inference_on_dataset(model, loader, COCOEvaluator("val", use_fast_impl=False))
+torch.save({
+    "AP": {task: float(values["AP"]) for task, values in scores.items()},
+    "features": model.backbone(torch.load("x.pth")),
+    "parameters": sum(parameter.numel() for parameter in model.parameters()),
+}, "stock.pth")
+"""
+
+PORTABLE_ONLY = """
+import json, sys
+sys.modules.update(repadapter_d2=None, detectron2=None)
+import onnxruntime, torch, torchvision
+
+inside = {"model.json": ""}
+script = torch.jit.load("torchscript/model.ts", _extra_files=inside)
+session = onnxruntime.InferenceSession("onnx/model.onnx")
+assert json.loads(inside["model.json"]) == json.loads(session.get_modelmeta().custom_metadata_map["model.json"])
+images = torch.load("images.pth")
+onnx = [[torch.tensor(y) for y in session.run(None, {"image": x.numpy()})] for x in images]
+torch.save([[script(x) for x in images], onnx], "found.pth")
+"""
+
+
+def test_stock_detectron2_alone_runs_merged(trained, scenes, tmp_path):
+    x = torch.randn(1, 3, 64, 96)
+    torch.save(x, tmp_path / "x.pth")
+    python("-c", STOCK_ONLY, trained / "merged", scenes, cwd=tmp_path)
+    stock = load(tmp_path / "stock.pth")
+    model, _ = Checkpoint.load(trained / "model_final.pth").detector()
+    for name, expected in model.backbone(x).items():
+        assert_close(stock["features"][name], expected, 1e-4)
+    for task, reported in json.loads((trained / "summary.json").read_text())["scores"].items():
+        assert stock["AP"][task] == pytest.approx(reported["AP"], abs=0.05)
+    plain = (p for name, p in model.named_parameters() if not re.search(r"\.(tuned|norm)\.", name))
+    assert stock["parameters"] == sum(parameter.numel() for parameter in plain)
+
+
+def test_the_readmes_deployment_snippet(trained, scenes, tmp_path):
+    snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    shutil.copytree(trained / "merged", tmp_path / "output/mine/merged")
+    shutil.copy(scenes / "images/val_001.png", tmp_path / "photo.jpg")
+    guard = "import sys; sys.modules['repadapter_d2'] = None\n"
+    assert "pred_masks" in python("-c", guard + snippet, cwd=tmp_path).stdout
+
+
+def test_export_from_a_lone_checkpoint_equals_the_hooks(trained, tmp_path):
+    shutil.copy(trained / "model_final.pth", tmp_path / "copy.pth")
+    python(ROOT / "tools/export_merged.py", tmp_path / "copy.pth", "--output", tmp_path / "out")
+    for name in ("model.pth", "classes.json"):
+        assert (tmp_path / "out" / name).read_bytes() == (trained / "merged" / name).read_bytes()
+    assert json.loads((tmp_path / "out/classes.json").read_text()) == [
+        "disc",
+        "square",
+        "star",
+        "triangle",
+    ]
+
+
+def test_export_overwrites_nothing(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    assert main(["export", str(run), "--output", str(run)]) == 2
+    assert export(run / "model_0000049.pth") == run / "merged_0000049"
+    for name in ("config.yaml", "merged/model.pth"):
+        assert (run / name).read_bytes() == (trained / name).read_bytes()
+
+
+def test_a_wrong_merge_is_an_error_and_is_not_written(trained, tmp_path, monkeypatch):
+    right = RepAdapter.merge_layer
+    monkeypatch.setattr(
+        RepAdapter, "merge_layer", lambda *args: {k: 1.01 * v for k, v in right(*args).items()}
+    )
+    with pytest.raises(UserError, match="differ"):
+        export(trained, output=tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("masks", [True, False])
+def test_onnx_and_torchscript_run_alone_at_any_size(trained, scenes, tmp_path, masks):
+    checkpoint = Checkpoint.load(trained / "model_final.pth")
+    checkpoint.cfg.MODEL.MASK_ON = masks
+    checkpoint.model = {k: v for k, v in checkpoint.model.items() if masks or "mask_head" not in k}
+    photo = torch.tensor(np.array(read_image(str(scenes / "images/val_002.png"), "RGB")))
+    photo = photo.permute(2, 0, 1)[None].float()
+    images = [
+        interpolate(photo, size, mode="bilinear")[0] for size in ((64, 64), (50, 90), (131, 77))
+    ]
+    # Under this threshold the blank has no detections.
+    images.append(torch.full((3, 8, 8), 60.0))
+    blank = checkpoint.detector()[0]([{"image": images[-1]}])[0]["instances"].scores.tolist()
+    checkpoint.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = max([0.05, *blank]) + 0.001
+    model, cfg = checkpoint.detector()
+    for kind in ("torchscript", "onnx"):
+        write_export(kind, model, cfg, checkpoint.image, tmp_path / kind)
+    assert json.loads((tmp_path / "onnx/model.json").read_text())["classes"] == cfg.DATASETS.CLASSES
+
+    torch.save(images, tmp_path / "images.pth")
+    python("-c", PORTABLE_ONLY, cwd=tmp_path)
+    expected = [model.inference([{"image": x}], do_postprocess=False)[0] for x in images]
+    assert [len(found) > 0 for found in expected] == [True, True, True, False]
+    for runtime in load(tmp_path / "found.pth"):
+        for want, (boxes, scores, classes, *rest) in zip(expected, runtime, strict=True):
+            torch.testing.assert_close(boxes, want.pred_boxes.tensor, rtol=0, atol=0.01)
+            torch.testing.assert_close(scores, want.scores, rtol=0, atol=1e-4)
+            assert torch.equal(classes, want.pred_classes)
+            wanted_masks = [want.pred_masks[:, 0]] if masks else []
+            torch.testing.assert_close(rest, wanted_masks, rtol=0, atol=1e-3)
+
+
+def test_an_export_that_moves_boxes_is_refused(trained):
+    checkpoint = Checkpoint.load(trained / "model_final.pth")
+    wrapper = portable.tensor_detector(*checkpoint.detector(), checkpoint.image)
+
+    def shifted(image):
+        boxes, *rest = wrapper(image)
+        return boxes + 0.05, *rest
+
+    with pytest.raises(UserError, match="detections differ"):
+        portable.compare(wrapper.model, shifted, checkpoint.image)
+
+
+def test_torchvision_and_timm_load_the_backbone(scenes, tmp_path):
+    real = {"MODEL.WEIGHTS": "hf://timm/resnet50.a1_in1k", "MODEL.RESNETS.RES2_OUT_CHANNELS": 256}
+    real |= {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64, "MODEL.RESNETS.WIDTH_PER_GROUP": 64}
+    train(tiny_config(scenes, tmp_path, real | {"SOLVER.MAX_ITER": 2, "SOLVER.WARMUP_ITERS": 0}))
+    state = load(export(tmp_path, "torchvision") / "backbone.pth")
+    x = torch.randn(1, 3, 64, 64)
+    model, _ = Checkpoint.load(tmp_path / "model_final.pth").detector()
+    expected = model.backbone.bottom_up(x)["res5"].mean((2, 3))
+    for plain in (torchvision.models.resnet50(), timm.create_model("resnet50")):
+        plain.fc = torch.nn.Identity()
+        plain.load_state_dict(state)
+        assert_close(plain.eval()(x), expected, 1e-4)
+
+
+def test_torchvision_is_refused_with_the_stride_in_the_1x1(trained, tmp_path):
+    with pytest.raises(UserError, match="stride in the 1x1"):
+        export(trained, "torchvision", tmp_path)

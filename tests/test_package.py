@@ -1,0 +1,74 @@
+"""The command line, the wheel and the layout."""
+
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from repadapter_d2.cli import main
+
+from .support import NARROW, ROOT, python, words
+
+#: A module may import only from those after it.
+ORDER = (
+    "__main__ cli demo compare predict engine report export evaluation data pretrained __init__ "
+)
+ORDER += "backbone methods config layers scenes drawing files errors"
+
+
+@pytest.mark.parametrize("command", ["train", "export", "predict", "check", "compare", "demo"])
+def test_help_shows_an_example(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert f"example:\n  repadapter {command} " in capsys.readouterr().out
+
+
+def test_check_prints_only_json(scenes, capsys):
+    assert main(["check", str(scenes), "--masks", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    objects = len(json.loads((scenes / "val.json").read_text())["annotations"])
+    assert (report["splits"]["val"], report["warnings"]) == ({"images": 6, "objects": objects}, [])
+
+
+def test_without_detectron2_one_sentence_says_how_to_get_it():
+    done = python("-S", ROOT / "tools/train_net.py", "--config-file", "any.yaml", check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "conda-forge detectron2" in done.stderr
+
+
+def test_an_installed_wheel_runs_the_demo_from_its_own_configs(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "output", "datasets", "build", "*.egg-info")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    pip = ["-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
+    python(*pip, "--target", tmp_path / "site", source)
+    shutil.rmtree(source)
+    assert (tmp_path / "site/repadapter_d2/configs/custom/demo.yaml").exists()
+
+    short = NARROW | {"SOLVER.MAX_ITER": 2, "MODEL.RESNETS.NORM": "BN"}
+    path = os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
+    printed = subprocess.check_output(
+        [sys.executable, tmp_path / "site/bin/repadapter", "demo", *words(short)],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": path},
+        text=True,
+    )
+    assert printed.endswith("output/demo/merged\n")
+    assert Image.open(tmp_path / "output/demo/predictions.png").size == (1024, 512)
+
+
+def test_imports_point_down():
+    order, upward = ORDER.split(), []
+    for path in (ROOT / "repadapter_d2").rglob("*.py"):
+        parts = path.relative_to(ROOT / "repadapter_d2").with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                targets = (
+                    [node.module.split(".")[0]] if node.module else [a.name for a in node.names]
+                )
+                upward += [(parts, t) for t in targets if order.index(t) <= order.index(parts[0])]
+    assert upward == []
