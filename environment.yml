@@ -12,6 +12,8 @@ dependencies:
   - pycocotools
   - shapely  # Detectron2 crops polygons with it
   - numpy<2.4  # cityscapesscripts calls np.in1d
+  - onnx
+  - onnxruntime=*=*cpu  # PyPI's build, if imported first, breaks this PyTorch's import
   - pip
   - pip:
       - cityscapesscripts

@@ -60,6 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
         default="detectron2",
     )
     add("--output", metavar="DIR", help="a new folder (default: one beside the checkpoint)")
+    add("--config-file", metavar="YAML", help="only for a stock DefaultTrainer's checkpoint")
 
     add = command(predict, "output/mine photos/ --output output/pictures")
     add("source", metavar="RUN", help="a run folder, a merged/ folder or a checkpoint")
@@ -115,7 +116,7 @@ def export(args: argparse.Namespace) -> None:
     """Merge a checkpoint, verify the result and write it for deployment."""
     from . import engine
 
-    print(f"Wrote {engine.export(args.source, args.format, args.output)}")
+    print(f"Wrote {engine.export(args.source, args.format, args.output, args.config_file)}")
 
 
 def predict(args: argparse.Namespace) -> None:

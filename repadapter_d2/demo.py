@@ -15,7 +15,7 @@ from PIL import Image
 
 from .drawing import draw_detections
 from .engine import load_config, train
-from .errors import UserError
+from .files import require_empty
 from .predict import save_image
 from .scenes import write_scenes
 
@@ -27,8 +27,7 @@ SIZE = 128
 def run_demo(output: str | Path | None = None, overrides: Sequence[Any] = ()) -> None:
     names = itertools.chain(["demo"], (f"demo_{number}" for number in itertools.count(2)))
     folder = Path(output or next(p for p in map(Path("output").joinpath, names) if not p.exists()))
-    if folder.exists() and any(folder.iterdir()):
-        raise UserError(f"{folder} is not empty. Choose a new folder for --output.")
+    require_empty(folder)
     scenes = folder / "scenes"
     cfg = load_config("custom/demo.yaml", [*overrides, "OUTPUT_DIR", folder], scenes)
     write_scenes(scenes, train=200, val=40, size=SIZE)

@@ -29,6 +29,11 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
         ) from error
 
 
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not an empty folder. Choose a new one for --output.")
+
+
 def write_json(path: Path, content: Any) -> None:
     write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 

@@ -21,7 +21,7 @@ from .engine.checkpoints import Checkpoint
 from .engine.trained import calibrated, checkpoint_path
 from .errors import UserError
 from .export.merged import stock_config, stock_detector
-from .files import write_atomically, write_json
+from .files import require_empty, write_atomically, write_json
 from .pretrained import read_file
 
 logger = logging.getLogger(__name__)
@@ -80,8 +80,7 @@ def predict_files(
     output = Path(output)
     if not 0 <= threshold <= 1:
         raise UserError(f"The threshold is {threshold}; it must lie between 0 and 1.")
-    if output.exists() and any(output.iterdir()):
-        raise UserError(f"{output} is not empty. Choose a new folder for --output.")
+    require_empty(output)
     files = picture_names(images)
     predictor = Predictor(source)
     results, skipped = [], 0

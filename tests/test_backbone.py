@@ -9,10 +9,11 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_backbone, build_resnet_backbone
 
 from repadapter_d2 import UserError, add_repadapter_config
+from repadapter_d2.engine import export
 from repadapter_d2.layers import RepAdapterConv2d
 from repadapter_d2.methods import build_method
 
-from .support import NARROW, ROOT, assert_close, randomise_norms
+from .support import NARROW, ROOT, assert_close, load, randomise_norms
 
 IMAGE = ShapeSpec(channels=3)
 BASIC = {"RESNETS.STEM_OUT_CHANNELS": 64, "RESNETS.RES2_OUT_CHANNELS": 64}
@@ -98,3 +99,7 @@ def test_stock_default_trainer_with_a_stock_pickle(scenes, tmp_path):
     assert torch.equal(block.weight, state["res3.0.shortcut.weight"])
     assert not torch.equal(block.tuned.weight, block.weight)
     assert block.norm.running_mean.ne(state["res3.0.shortcut.norm.running_mean"]).all()
+
+    (tmp_path / "config.yaml").write_text(cfg.dump())
+    merged = load(export(tmp_path) / "model.pth")["model"]
+    assert_close(merged["backbone.bottom_up.res3.0.shortcut.weight"], block.merged()[0], 1e-6)

@@ -14,6 +14,7 @@ from repadapter_d2 import UserError
 from repadapter_d2.cli import main
 from repadapter_d2.engine import Checkpoint, export, train
 from repadapter_d2.export import portable, write_export
+from repadapter_d2.export.merged import checked_error
 from repadapter_d2.methods.rep_adapter import RepAdapter
 
 from .support import ROOT, assert_close, load, python, tiny_config
@@ -53,7 +54,8 @@ import onnxruntime, torch, torchvision
 inside = {"model.json": ""}
 script = torch.jit.load("torchscript/model.ts", _extra_files=inside)
 session = onnxruntime.InferenceSession("onnx/model.onnx")
-assert json.loads(inside["model.json"]) == json.loads(session.get_modelmeta().custom_metadata_map["model.json"])
+recorded = session.get_modelmeta().custom_metadata_map
+assert json.loads(inside["model.json"]) == json.loads(recorded["model.json"])
 images = torch.load("images.pth")
 onnx = [[torch.tensor(y) for y in session.run(None, {"image": x.numpy()})] for x in images]
 torch.save([[script(x) for x in images], onnx], "found.pth")
@@ -174,3 +176,15 @@ def test_torchvision_and_timm_load_the_backbone(scenes, tmp_path):
 def test_torchvision_is_refused_with_the_stride_in_the_1x1(trained, tmp_path):
     with pytest.raises(UserError, match="stride in the 1x1"):
         export(trained, "torchvision", tmp_path)
+
+
+def test_amplified_rounding_is_no_mismatch_but_a_real_error_there_is():
+    class Chaotic(torch.nn.Module):
+        def forward(self, x):
+            return {"y": (x * 12345.678).sin()}
+
+    x = torch.rand(1000) + 1
+    exact = Chaotic()(x.double())["y"]
+    assert 1e-4 < checked_error({"y": exact}, Chaotic(), x) < 1e-2
+    with pytest.raises(UserError, match="differ"):
+        checked_error({"y": exact * 1.1}, Chaotic(), x)

@@ -19,13 +19,18 @@ from .configuration import FROM_WEIGHTS, assign, flatten
 
 logger = logging.getLogger(__name__)
 
-#: A resumed run is the same model, so these may not change.
-FIXED_ON_RESUME = (*FROM_WEIGHTS, "MODEL.TRANSFER.", "MODEL.RESNETS.", "MODEL.BACKBONE.")
-FIXED_ON_RESUME += ("MODEL.FPN.", "MODEL.MASK_ON", "SOLVER.OPTIMIZER")
+#: A resumed run is the same model, so keys that start like these may not change.
+FIXED_ON_RESUME = (
+    *FROM_WEIGHTS,
+    *("MODEL.TRANSFER.", "MODEL.RESNETS.", "MODEL.BACKBONE.", "MODEL.FPN.", "MODEL.MASK_ON"),
+    "SOLVER.OPTIMIZER",
+)
 #: These change nothing that is learned.
-FREE_ON_RESUME = ("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "DATALOADER.NUM_WORKERS")
-FREE_ON_RESUME += ("SOLVER.CHECKPOINT_PERIOD", "SOLVER.KEEP_CHECKPOINTS", "TEST.EVAL_PERIOD")
-FREE_ON_RESUME += ("MODEL.TRANSFER.REP_ADAPTER.FUSE", "DATASETS.TEST")
+FREE_ON_RESUME = (
+    *("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.TRANSFER.REP_ADAPTER.FUSE"),
+    *("SOLVER.CHECKPOINT_PERIOD", "SOLVER.KEEP_CHECKPOINTS", "TEST.EVAL_PERIOD"),
+    *("DATALOADER.NUM_WORKERS", "DATASETS.TEST"),
+)
 
 
 def fit_to_machine(cfg: CfgNode) -> None:

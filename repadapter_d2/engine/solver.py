@@ -82,7 +82,7 @@ class Solver:
             losses = model(batch)
         losses.update(self.method.penalties(self.resnet))
         self.optimizer.zero_grad()
-        self.scaler.scale(sum(losses.values())).backward()
+        self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
         return losses
 
     def update(self, step: int) -> None:

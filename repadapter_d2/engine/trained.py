@@ -4,15 +4,21 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode
+from detectron2.data.detection_utils import read_image
 from detectron2.utils import comm
+from matplotlib import cbook
 
 from .. import pretrained
+from ..config import default_config
 from ..data import prepare_data
 from ..errors import UserError
 from ..export import write_export
+from ..files import require_empty
 from . import planning
 from .checkpoints import Checkpoint, RunFolder
+from .configuration import load_config
 from .loader import training_batches
 from .logs import log_file
 from .model import build_detector
@@ -86,15 +92,43 @@ def checkpoint_path(source: str | Path) -> Path:
     return path
 
 
-def export(source: str | Path, kind: str = "detectron2", output: str | Path | None = None) -> Path:
-    """Export a run's last checkpoint, or a given one. Returns what was written."""
+def export(
+    source: str | Path,
+    kind: str = "detectron2",
+    output: str | Path | None = None,
+    config_file: str | Path | None = None,
+) -> Path:
+    """Export a run's last checkpoint, or a given one. Returns the folder written.
+
+    `config_file` is for a stock `DefaultTrainer`'s checkpoint, which holds no config.
+    """
     path = checkpoint_path(source)
-    if output is not None and Path(output).exists() and any(Path(output).iterdir()):
-        raise UserError(f"{output} is not empty. Choose a new folder for --output.")
-    checkpoint = calibrated(Checkpoint.load(path))
+    if output is not None:
+        require_empty(Path(output))
+    content = pretrained.read_file(path)
+    if Checkpoint.recognises(content):
+        checkpoint = calibrated(Checkpoint.load(path, content))
+    else:
+        checkpoint = from_stock_trainer(path, content, config_file or RunFolder(path.parent).config)
     if output is None:
         # merged/ always belongs to the last checkpoint.
         name = "merged" if kind == "detectron2" else kind
         is_last = path == RunFolder(path.parent).last_checkpoint()
         output = path.parent / (name if is_last else f"{name}_{path.stem.removeprefix('model_')}")
     return write_export(kind, *checkpoint.detector(), checkpoint.image, Path(output))
+
+
+def from_stock_trainer(path: Path, content: Any, config_file: str | Path) -> Checkpoint:
+    if not isinstance(content, dict) or not {"model", "iteration"} <= content.keys():
+        raise UserError(f"{path} is not a training checkpoint. Give a run folder or a model_*.pth.")
+    if not Path(config_file).is_file():
+        raise UserError(
+            f"{path} holds no config, and there is no {config_file}. Use --config-file."
+        )
+    cfg = load_config(config_file)
+    planning.inherit(cfg, default_config())  # That trainer takes no preprocessing from the weights.
+    cfg.DATASETS.CLASSES = [str(index) for index in range(cfg.MODEL.ROI_HEADS.NUM_CLASSES)]
+    logger.info("This checkpoint is another trainer's: it is exported with its own statistics.")
+    photo = read_image(cbook.get_sample_data("grace_hopper.jpg", False), cfg.INPUT.FORMAT)
+    image = torch.tensor(photo.copy()).permute(2, 0, 1)
+    return Checkpoint(content["model"], cfg, content["iteration"] + 1, {}, image, True, 1, {}, 0)

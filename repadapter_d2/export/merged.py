@@ -1,5 +1,7 @@
 """The merged/ folder: a detector that stock Detectron2 builds and loads by itself."""
 
+import copy
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from ..backbone import BATCH_NORMS, STOCK_BUILDERS, find_resnet
 from ..errors import UserError
 from ..files import serialised, write_atomically, write_json
 from ..methods import build_method
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 TOLERANCE = 1e-4
@@ -49,8 +53,8 @@ def merged_file(model: Any, cfg: CfgNode) -> dict[str, Any]:
     for key, value in model.state_dict().items():
         if not key.startswith(f"{path}.") and not key.endswith("num_batches_tracked"):
             state[key] = value
-    contiguous = {"dtype": torch.float32, "memory_format": torch.contiguous_format, "copy": True}
-    state = {key: value.to(**contiguous) for key, value in state.items()}
+    layout = torch.contiguous_format
+    state = {k: v.to(torch.float32, copy=True, memory_format=layout) for k, v in state.items()}
     return {"model": state, "repadapter": record(cfg)}
 
 
@@ -103,19 +107,26 @@ def stock_detector(cfg: CfgNode, state: dict[str, Tensor]) -> Any:
 @torch.no_grad()
 def verify(model: Any, stock: Any, image: Tensor) -> float:
     """The largest relative error of any feature map on `image`."""
-    ours, theirs = (
-        m.backbone(m.preprocess_image([{"image": image}]).tensor) for m in (model, stock)
-    )
-    return checked_error([(theirs[name], ours[name]) for name in ours])
+    ours, theirs = (m.preprocess_image([{"image": image}]).tensor for m in (model, stock))
+    return checked_error(stock.backbone(theirs), model.backbone, ours)
 
 
-def checked_error(pairs: list[tuple[Tensor, Tensor]]) -> float:
-    """The largest relative error of (exported, trained) features, if it is tolerable."""
-    errors = [(a.double() - b).norm() / b.double().norm().clamp(min=1e-30) for a, b in pairs]
-    error = float(torch.stack(errors).max())
+def checked_error(exported: dict[str, Tensor], trained: Any, x: Tensor) -> float:
+    """The largest relative error of `exported` against `trained(x)`, if rounding explains it."""
+    expected = trained(x)
+    error = relative_error(exported, expected)
     if not error <= TOLERANCE:
-        raise UserError(
-            f"The merged model's features differ from the trained model's by {error:.1e} "
-            f"(relative; the limit is {TOLERANCE}), so it was not written."
-        )
+        # A barely trained network can amplify float32 rounding this far by itself.
+        rounding = relative_error(expected, copy.deepcopy(trained).double()(x.double()))
+        if not error <= 10 * rounding:
+            raise UserError(
+                f"The merged model's features differ from the trained model's by {error:.1e} "
+                f"(relative; the limit is {TOLERANCE}), so it was not written."
+            )
+        logger.warning(f"Float32 rounding alone moves this model's features by {rounding:.1e}.")
     return error
+
+
+def relative_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
+    pairs = ((value.double(), expected[name].double()) for name, value in actual.items())
+    return float(torch.stack([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs]).max())

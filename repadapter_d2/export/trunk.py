@@ -47,7 +47,7 @@ def write_torchvision(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> 
     plain.load_state_dict({renamed(k): v for k, v in build_method(cfg).merge(resnet).items()})
     x = model.preprocess_image([{"image": image}]).tensor
     up_to_layer4 = nn.Sequential(*list(plain.children())[:-2])
-    error = checked_error([(up_to_layer4(x), resnet(x)["res5"])])
+    error = checked_error({"res5": up_to_layer4(x)}, resnet, x)
     write_json(folder / "backbone.json", record(cfg))
     write_atomically(folder / "backbone.pth", serialised(plain.state_dict()))
     return error

@@ -155,7 +155,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(moved, monkeypatch, capsys):
     folder, command = moved
 
     def fsync(descriptor):
-        if os.fstat(descriptor).st_size > 500_000:
+        if os.fstat(descriptor).st_size > len(before) // 2:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", fsync)
