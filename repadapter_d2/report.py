@@ -44,10 +44,11 @@ def draw_report(
     layout = [["loss", "AP"], *([["rate", "rate"], ["turn", "turn"]] if scales else [])]
     figure = Figure(figsize=(11, 3.2 * len(layout)), layout="constrained")
     axes = figure.subplot_mosaic(layout)  # type: ignore[arg-type]
-    draw_curves(axes["loss"], metrics, {"total_loss": "total"}, "Training loss", marker="")
+    draw_curves(axes["loss"], metrics, {"total_loss": "total"}, "Training loss")
     curves = {"bbox/AP": "box AP", "bbox/AP50": "box AP50"}
     curves |= {"segm/AP": "mask AP", "segm/AP50": "mask AP50"}
-    draw_curves(axes["AP"], metrics, curves, "Validation", marker="o")
+    draw_curves(axes["AP"], metrics, curves, "Validation")
+    axes["AP"].set_ylim(0, 100)
     if scales:
         rates, turns = zip(*(learned(b, scales[n]) for n, b in blocks(model).items()), strict=True)
         names = [name.removeprefix("backbone.").removeprefix("bottom_up.") for name in scales]
@@ -61,11 +62,11 @@ def draw_report(
 
 
 def draw_curves(
-    axis: Any, metrics: list[dict[str, float]], labels: dict[str, str], title: str, marker: str
+    axis: Any, metrics: list[dict[str, float]], labels: dict[str, str], title: str
 ) -> None:
     for key, label in labels.items():
         if points := [(row["iteration"] + 1, row[key]) for row in metrics if key in row]:
-            axis.plot(*zip(*points, strict=True), marker=marker or ".", label=label)
+            axis.plot(*zip(*points, strict=True), marker=".", label=label)
             axis.legend()
     axis.set(title=title, xlabel="step", xlim=(0, None), ylim=(0, None))
 

@@ -39,7 +39,8 @@ def load_weights(
     not_loaded = load_heads(model, weights, cfg)
     _unfold(model, plain, not_loaded, cfg, batches)
     if filter_norm > 0:
-        dead = sum(rescale_filters(conv, filter_norm) for conv in _convolutions(plain))
+        batch = cfg.MODEL.RESNETS.NORM != "FrozenBN"
+        dead = sum(rescale_filters(conv, filter_norm, batch) for conv in _convolutions(plain))
         logger.info(f"Rescaled the filters to norm {filter_norm:g}, except {dead} near-dead ones")
 
     resnet = getattr(model.backbone, "bottom_up", model.backbone)

@@ -70,12 +70,14 @@ def _set_statistics(norm: Any, mean: Tensor, variance: Tensor) -> None:
 
 
 @torch.no_grad()
-def rescale_filters(conv: Any, filter_norm: float) -> int:
+def rescale_filters(conv: Any, filter_norm: float, batch_statistics: bool = True) -> int:
     """Scale a Detectron2 Conv2d's filters to an L2 norm; return how many were left alone."""
     norm = conv.norm
     variance = norm.running_var.double()
     scale = filter_norm / conv.weight.double().flatten(1).norm(dim=1)
-    alive = (scale < _LARGEST_SCALE) & (variance * scale.clamp(max=1) ** 2 > _LEAST_VARIANCE)
+    alive = scale < _LARGEST_SCALE
+    if batch_statistics:
+        alive &= variance * scale.clamp(max=1) ** 2 > _LEAST_VARIANCE
     scale = scale.where(alive, 1.0)
     conv.weight.copy_(conv.weight * scale.view(-1, 1, 1, 1))
     norm.weight.copy_(
