@@ -176,7 +176,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     except Interrupted as stop:
-        print(stop.args[0], file=sys.stderr)
+        advice = {train: " Add --resume to go on.", compare: " Run it again to go on."}
+        print(stop.args[0] + advice.get(args.run, ""), file=sys.stderr)
         return 128 + stop.args[1]
     except KeyboardInterrupt:
         return 130

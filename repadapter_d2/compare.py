@@ -17,6 +17,7 @@ from .engine import RunFolder, load_config, train
 from .engine.configuration import flatten
 from .engine.planning import as_builtins
 from .engine.scoring import headline
+from .engine.trainer import Diverged
 from .errors import UserError
 from .files import write_atomically, write_json
 from .methods import build_method
@@ -56,8 +57,8 @@ def compare_methods(
         summaries = []
         for seed, cfg in configs.items():
             logger.info(f"\n== {row}, seed {seed}")
-            summaries.append(finished_summary(cfg) or run(cfg))
-        rows.append(summarise(row, summaries))
+            summaries.append(outcome(cfg))
+        rows.append(summarise(row, summaries, cfg.MODEL.MASK_ON))
     table = markdown_table(rows)
     write_json(folder / "results.json", {"format": 1, "rows": rows})
     write_atomically(folder / "results.md", table + "\n")
@@ -98,31 +99,36 @@ def refuse_other_settings(cfg: CfgNode) -> None:
                 )
 
 
-def finished_summary(cfg: CfgNode) -> dict[str, Any] | None:
-    summary = RunFolder(cfg.OUTPUT_DIR).summary
-    if summary.exists():
+def outcome(cfg: CfgNode) -> dict[str, Any] | None:
+    """A run's summary, after doing what is left of it. None if it diverged."""
+    folder = RunFolder(cfg.OUTPUT_DIR)
+    diverged = folder.path / "diverged.txt"
+    if folder.summary.exists() or diverged.exists():
         logger.info("Already finished.")
-        return json.loads(summary.read_bytes())
-    return None
+    else:
+        write_json(*request(cfg))
+        try:
+            train(cfg, resume=folder.holds_a_run())
+        except Diverged as error:
+            logger.warning("This run diverged, and counts as 0 AP.")
+            write_atomically(diverged, f"{error}\n")
+    return json.loads(folder.summary.read_bytes()) if folder.summary.exists() else None
 
 
-def run(cfg: CfgNode) -> dict[str, Any]:
-    write_json(*request(cfg))
-    return train(cfg, resume=RunFolder(cfg.OUTPUT_DIR).holds_a_run())
-
-
-def summarise(row: str, summaries: list[dict[str, Any]]) -> dict[str, Any]:
-    if not all(summary["scores"] for summary in summaries):
+def summarise(row: str, outcomes: list[dict[str, Any] | None], masks: bool) -> dict[str, Any]:
+    finished = [summary for summary in outcomes if summary]
+    if not all(summary["scores"] for summary in finished):
         raise UserError("There is nothing to compare on: DATASETS.TEST is empty.")
-    scores = [headline(summary["scores"]) for summary in summaries]
+    scores = [headline(summary["scores"]) if summary else 0.0 for summary in outcomes]
     return {
         "method": row,
-        "metric": "mask AP" if "segm" in summaries[0]["scores"] else "box AP",
+        "metric": "mask AP" if masks else "box AP",
         "scores": scores,
+        "diverged": len(outcomes) - len(finished),
         "mean": statistics.mean(scores),
         "spread": statistics.stdev(scores) if len(scores) > 1 else 0.0,
-        "trainable_parameters": summaries[0]["trainable_parameters"],
-        "seconds": statistics.mean(summary["seconds"] for summary in summaries),
+        "trainable_parameters": finished[0]["trainable_parameters"] if finished else 0,
+        "seconds": statistics.mean([summary["seconds"] for summary in finished] or [0]),
     }
 
 
@@ -133,7 +139,8 @@ def markdown_table(rows: list[dict[str, Any]]) -> str:
             f"{row['mean']:.1f} ± {row['spread']:.1f}"
             if row["scores"][1:]
             else f"{row['mean']:.1f}",
-            ", ".join(f"{score:.1f}" for score in row["scores"]),
+            ", ".join(f"{score:.1f}" for score in row["scores"])
+            + (f" ({row['diverged']} diverged)" if row["diverged"] else ""),
             f"{row['trainable_parameters'] / 1e6:.2f} M",
             f"{row['seconds'] / 60:.1f} min",
         ]

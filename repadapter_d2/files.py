@@ -1,8 +1,10 @@
 """Writing files so that a kill or a full disk never leaves half of one."""
 
+import contextlib
 import io
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,20 @@ import torch
 from .errors import UserError
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in any failure, such as a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {error.strerror}. What was saved before is intact."
+        ) from error
+
+
 def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
@@ -23,10 +36,6 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror}. What was saved before is intact."
-        ) from error
 
 
 def require_empty(folder: Path) -> None:

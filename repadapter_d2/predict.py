@@ -17,7 +17,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from .drawing import draw_detections
-from .engine.checkpoints import Checkpoint
+from .engine.checkpoints import Checkpoint, RunFolder
 from .engine.trained import calibrated, checkpoint_path
 from .errors import UserError
 from .export.merged import stock_config, stock_detector
@@ -37,9 +37,11 @@ class Predictor:
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         merged = [folder / "model.pth" for folder in (source / "merged", source)]
         path = next(filter(Path.is_file, merged), None) or checkpoint_path(source)
+        if path == merged[0] and not RunFolder(source).summary.exists():
+            logger.warning(f"{source} is unfinished: using its merged/, which may lag behind.")
         content = read_file(path)
         if Checkpoint.recognises(content):
-            self.model, cfg = calibrated(Checkpoint.load(path, content)).detector(device)
+            self.model, cfg = calibrated(Checkpoint.load(path, content), device).detector(device)
             self.classes: list[str] = cfg.DATASETS.CLASSES
         elif isinstance(content, dict) and "repadapter" in content:
             cfg = stock_config(yaml.safe_load(path.with_name("config.yaml").read_bytes()))

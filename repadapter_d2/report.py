@@ -57,7 +57,9 @@ def draw_report(
         )
         draw_layers(axes["rate"], rates, [""] * len(names), title)
         axes["rate"].set_yscale("log")
-        draw_layers(axes["turn"], turns, names, "How far each merged filter turned (degrees)")
+        draw_layers(
+            axes["turn"], turns, names, "How far each merged filter turned from w0 (degrees)"
+        )
     save_figure(figure, path)
 
 

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from repadapter_d2.cli import main
-from repadapter_d2.compare import row_overrides
+from repadapter_d2.compare import compare_methods, row_overrides
 from repadapter_d2.engine import load_config
 from repadapter_d2.layers import RepAdapterConv2d
 from repadapter_d2.report import learned, pretrained_scales
 
-from .support import CONFIG, randomise_norms
+from .support import CONFIG, TINY, randomise_norms, words
 
 
 def test_table_restart_and_changed_settings(trained, tmp_path, capsys):
@@ -63,3 +63,10 @@ def test_the_reports_rates_and_angles():
     block.tuned.weight.data = block.weight.flip(1) / 3
     block.tuned.norm.weight.data *= 3
     assert [value.item() for value in learned(block, scale)] == pytest.approx([2.25, 45])
+
+
+def test_a_diverged_run_counts_as_zero_and_the_rest_go_on(scenes, tmp_path):
+    rows = ["finetune:SOLVER.BASE_LR=1e9", "default:SOLVER.BASE_LR=0,MODEL.PIXEL_STD=[99,99,99]"]
+    diverged, other = compare_methods(CONFIG, words(TINY), scenes, rows, [1], tmp_path)
+    assert (diverged["scores"], diverged["diverged"], other["diverged"]) == ([0], 1, 0)
+    assert "(1 diverged)" in (tmp_path / "results.md").read_text()

@@ -206,3 +206,14 @@ def test_a_flow_stays_invertible_and_knows_its_determinant(seed):
 def test_a_bad_option_is_refused_by_name(settings):
     with pytest.raises(UserError, match=list(settings)[-1]):
         Setup(settings)
+
+
+@pytest.mark.parametrize("kind", ["value", "norm"])
+def test_clipping_bounds_each_gradient_while_others_rest(kind):
+    clip = {"ENABLED": True, "CLIP_TYPE": kind, "CLIP_VALUE": 1e-3}
+    setup = Setup(
+        VARIANTS["alternating"] | {f"SOLVER.CLIP_GRADIENTS.{k}": v for k, v in clip.items()}
+    )
+    setup.step()
+    gradient = setup.resnet.stem.conv1.tuned.weight.grad
+    assert gradient.norm(2 if kind == "norm" else torch.inf).item() == pytest.approx(1e-3, rel=1e-3)

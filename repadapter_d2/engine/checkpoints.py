@@ -66,8 +66,13 @@ class Checkpoint:
         return cls(content["model"], cfg, content["iteration"] + 1, solver, **ours)
 
     def restore(self, model: torch.nn.Module) -> None:
+        # Whether a FrozenBN counts batches depends on the version of Detectron2.
+        own, counter = model.state_dict(), "num_batches_tracked"
+        state = {
+            key: value for key, value in self.model.items() if key in own or counter not in key
+        }
         try:
-            model.load_state_dict(self.model)
+            model.load_state_dict({k: v for k, v in own.items() if counter in k} | state)
         except RuntimeError as error:
             raise UserError(f"The config does not fit the checkpoint. {error}") from error
 

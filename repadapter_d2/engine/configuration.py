@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import difflib
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,20 @@ from detectron2.config import CfgNode
 from ..config import default_config
 from ..errors import UserError
 
+logger = logging.getLogger(__name__)
+
 #: Left as None unless the user sets them, so that the weights can decide.
 FROM_WEIGHTS = (
     "INPUT.FORMAT",
     "MODEL.PIXEL_MEAN",
     "MODEL.PIXEL_STD",
     "MODEL.RESNETS.STRIDE_IN_1X1",
+)
+
+#: The keys that `--data` voids in a config written for another folder.
+OF_ONE_DATASET = tuple(
+    f"DATASETS.{key}"
+    for key in ("TRAIN_ANNOTATIONS", "TRAIN_IMAGES", "VAL_ANNOTATIONS", "VAL_IMAGES", "CLASSES")
 )
 
 _PACKAGE = Path(__file__).parents[1]
@@ -49,15 +58,26 @@ def load_config(
     cfg.TEST.PRECISE_BN.ENABLED = True
     for key in (*FROM_WEIGHTS, "MODEL.DEVICE"):
         assign(cfg, key, None)
+    settings = dict(flatten(content))
     if path.name == "config.yaml" and (path.parent / "last_checkpoint").exists():
-        content["OUTPUT_DIR"] = str(path.parent)  # The run may have been moved.
+        settings = portable(settings, defaults) | {"OUTPUT_DIR": path.parent}
+    old_data = str(settings.get("DATASETS.DIR", ""))
+    if data is not None:
+        if old_data and Path(old_data).resolve() != Path(data).resolve():
+            settings = {k: v for k, v in settings.items() if k not in OF_ONE_DATASET}
+        settings["DATASETS.DIR"] = data
     pairs = zip(overrides[::2], overrides[1::2], strict=True)
-    for source, items in ((path, flatten(content)), ("The command line", pairs)):
+    for source, items in ((path, settings.items()), ("The command line", pairs)):
         for key, value in items:
             assign(cfg, key, typed(source, key, value, defaults))
-    if data is not None:
-        cfg.DATASETS.DIR = str(data)
     return cfg
+
+
+def portable(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """A run's saved settings, less what belongs to the machine that wrote them."""
+    if unknown := [key for key in settings if key not in defaults]:
+        logger.warning(f"Ignoring keys that this Detectron2 lacks: {', '.join(unknown)}")
+    return {k: v for k, v in settings.items() if k in defaults and k != "MODEL.DEVICE"}
 
 
 def stored_config(content: dict[str, Any]) -> CfgNode:

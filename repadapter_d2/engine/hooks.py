@@ -7,11 +7,13 @@ import time
 from datetime import timedelta
 from typing import Any
 
+from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 from detectron2.utils.events import JSONWriter
 
 from ..export import write_merged
+from ..files import writing
 from ..methods import CannotMerge
 from .checkpoints import Checkpoint, RunFolder
 from .loader import STOP_SIGNALS
@@ -21,7 +23,11 @@ logger = logging.getLogger(__name__)
 
 
 class Interrupted(Exception):
-    """A signal stopped training after a checkpoint was saved. Its arguments: message, signal."""
+    """A signal stopped the job. Its arguments: message, signal."""
+
+
+def is_due(cfg: CfgNode, step: int, period: int) -> bool:
+    return step == cfg.SOLVER.MAX_ITER or (period > 0 and step % period == 0)
 
 
 class StopSignals(HookBase):
@@ -44,17 +50,21 @@ class Progress(HookBase):
     """Writes metrics.json every 20 steps, and a console line every 10 seconds."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.writer = JSONWriter(str(folder.metrics))
+        self.path, self.writer = folder.metrics, JSONWriter(str(folder.metrics))
         self.printed = -float("inf")
+
+    def before_train(self) -> None:
+        self.write()  # A resumed run may have validated already.
+
+    def write(self) -> None:
+        with writing(self.path):
+            self.writer.write()
 
     def after_step(self) -> None:
         trainer, storage = self.trainer, self.trainer.storage
         step, total = trainer.iter + 1, trainer.max_iter
-        validated = any(
-            key.endswith("/AP") and at == trainer.iter for key, (_, at) in storage.latest().items()
-        )
-        if step % 20 == 0 or step == total or validated:
-            self.writer.write()
+        if step % 20 == 0 or is_due(trainer.cfg, step, trainer.cfg.TEST.EVAL_PERIOD):
+            self.write()
         if time.monotonic() - self.printed >= 10 and step < total:
             self.printed = time.monotonic()
             pace = storage.history("time").avg(100)
@@ -65,7 +75,8 @@ class Progress(HookBase):
             )
 
     def after_train(self) -> None:
-        self.writer.close()
+        with writing(self.path):
+            self.writer.close()
 
 
 class Milestones(HookBase):
@@ -74,38 +85,51 @@ class Milestones(HookBase):
     Saving comes first, so that a failure in the rest loses no training.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: RunFolder, resumed: Checkpoint | None) -> None:
+        self.folder, self.resumed = folder, resumed
         self.best = Checkpoint.load(folder.best).score if folder.best.exists() else None
         self.mergeable = True
         #: The latest results, on the main rank.
         self.merge_error: float | None = None
         self.scores: dict[str, dict[str, float]] = {}
 
+    def before_train(self) -> None:
+        """Finish the work on the resumed checkpoint, which a kill may have cut short."""
+        checkpoint, self.resumed = self.resumed, None
+        if checkpoint:
+            trainer, checkpoint.cfg = self.trainer, self.trainer.cfg
+            trainer.storage.iter = checkpoint.step - 1
+            if checkpoint.step == trainer.max_iter:
+                if not checkpoint.calibrated:
+                    checkpoint = trainer.checkpoint(checkpoint.step, calibrate=True)
+                self.save(checkpoint)
+            if checkpoint.calibrated:
+                self.use(checkpoint)
+
     def after_step(self) -> None:
         trainer, cfg = self.trainer, self.trainer.cfg
         step = trainer.iter + 1
         if trainer.stopping and step < trainer.max_iter:
             self.stop(step)
+        periods = (cfg.SOLVER.CHECKPOINT_PERIOD, cfg.TEST.EVAL_PERIOD)
+        if any(is_due(cfg, step, period) for period in periods):
+            self.use(self.save(trainer.checkpoint(step, calibrate=True)))
 
-        def due(period: int) -> bool:
-            return step == trainer.max_iter or (period > 0 and step % period == 0)
+    def save(self, checkpoint: Checkpoint) -> Checkpoint:
+        if comm.is_main_process():
+            self.folder.add(checkpoint)
+        return checkpoint
 
-        if due(cfg.SOLVER.CHECKPOINT_PERIOD) or due(cfg.TEST.EVAL_PERIOD):
-            checkpoint = trainer.checkpoint(step, calibrate=True)
-            if comm.is_main_process():
-                self.folder.add(checkpoint)
-            self.merge(checkpoint)
-            if due(cfg.TEST.EVAL_PERIOD):
-                self.validate(checkpoint)
+    def use(self, checkpoint: Checkpoint) -> None:
+        self.merge(checkpoint)
+        if is_due(self.trainer.cfg, checkpoint.step, self.trainer.cfg.TEST.EVAL_PERIOD):
+            self.validate(checkpoint)
 
     def stop(self, step: int) -> None:
         """Save without recalibrating or merging, since a cluster allows only seconds."""
-        checkpoint = self.trainer.checkpoint(step, calibrate=False)
-        if comm.is_main_process():
-            self.folder.add(checkpoint)
+        self.save(self.trainer.checkpoint(step, calibrate=False))
         comm.synchronize()
-        message = f"Stopped and saved at step {step}. Add --resume to go on."
+        message = f"Stopped and saved at step {step}."
         raise Interrupted(message, self.trainer.signal_received or signal.SIGTERM)
 
     def merge(self, checkpoint: Checkpoint) -> None:

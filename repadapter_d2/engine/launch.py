@@ -67,7 +67,10 @@ def spawn(
     threads = max(1, torch.get_num_threads() // devices)
     ranks = mp.spawn(worker, (job, cuda, first, world, url, threads, errors), devices, join=False)
 
-    def pass_on(*_: Any) -> None:
+    received = []
+
+    def pass_on(number: int, _: Any) -> None:
+        received.append(number)
         for process in ranks.processes:
             process.terminate()
 
@@ -76,7 +79,7 @@ def spawn(
         while not ranks.join(timeout=1) and errors.empty():
             pass
     except (mp.ProcessRaisedException, mp.ProcessExitedException):
-        if errors.empty():
+        if errors.empty() and not received:
             raise
     finally:
         for number, handler in before.items():
@@ -87,6 +90,8 @@ def spawn(
             process.join(timeout=10)
             process.kill()
         raise error
+    if received:
+        raise Interrupted("Stopped.", received[0])
 
 
 def worker(

@@ -1,10 +1,10 @@
-"""The stream of training batches."""
+"""Streams of batches that outlast a stop signal."""
 
 import contextlib
 import itertools
 import multiprocessing
 import signal
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 from detectron2.config import CfgNode
 from detectron2.data import build_detection_train_loader
@@ -12,24 +12,28 @@ from detectron2.data import build_detection_train_loader
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+def training_batches(cfg: CfgNode) -> contextlib.AbstractContextManager[Iterator[list[dict]]]:
+    """Endless batches."""
+    return shielded(build_detection_train_loader(cfg))
+
+
 @contextlib.contextmanager
-def training_batches(cfg: CfgNode) -> Iterator[Iterator[list[dict]]]:
-    """Endless batches, from workers that ignore Ctrl-C and SIGTERM.
+def shielded(loader: Iterable[list[dict]]) -> Iterator[Iterator[list[dict]]]:
+    """A loader's batches, from workers that ignore Ctrl-C and SIGTERM.
 
     Terminals and clusters signal every process of a job, and a dead worker would raise an error
     in the trainer while it saves.
     """
     others = set(multiprocessing.active_children())
-    loader = build_detection_train_loader(cfg)
 
     def stream() -> Generator[list[dict], None, None]:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Workers inherit the mask.
         try:
             batches = iter(loader)
-            first = next(batches)
+            first = list(itertools.islice(batches, 1))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        yield from itertools.chain([first], batches)
+        yield from itertools.chain(first, batches)
 
     batches = stream()
     try:

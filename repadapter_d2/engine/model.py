@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.layers import Conv2d
+from detectron2.layers import Conv2d, NaiveSyncBatchNorm
 from detectron2.layers import ROIAlign as StockROIAlign
 from detectron2.modeling import build_model
 from detectron2.modeling.poolers import ROIPooler
@@ -12,6 +12,7 @@ from fvcore.nn.precise_bn import get_bn_modules
 
 from ..backbone import find_resnet
 from ..layers.cpu_conv import convolve
+from ..layers.norms import at_least_float32
 from ..layers.roi_align import ROIAlign
 from ..layers.sparse_conv import SparseGradientConv
 from ..methods.base import conv_layers
@@ -26,6 +27,16 @@ class FasterConv2d(Conv2d):
         return x if self.activation is None else self.activation(x)
 
 
+class Float32SyncBatchNorm(NaiveSyncBatchNorm):
+    """Detectron2's layer takes E[x²] − E[x]² in bfloat16 if given that, and can get below zero."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(at_least_float32(x)).to(x.dtype)
+
+
+SUBCLASSES = {Conv2d: FasterConv2d, NaiveSyncBatchNorm: Float32SyncBatchNorm}
+
+
 def build_detector(cfg: CfgNode) -> Any:
     model = build_model(cfg).to(memory_format=torch.channels_last)
     for pooler in [module for module in model.modules() if isinstance(module, ROIPooler)]:
@@ -36,8 +47,8 @@ def build_detector(cfg: CfgNode) -> Any:
                     size, stock.spatial_scale, stock.sampling_ratio
                 )
     for module in model.modules():
-        if type(module) is Conv2d:
-            module.__class__ = FasterConv2d  # In place: the FPN and heads keep their own lists.
+        if type(module) in SUBCLASSES:  # In place: the FPN and heads keep their own lists.
+            module.__class__ = SUBCLASSES[type(module)]
     rpn = cfg.MODEL.RPN
     # On CPU only: finding the pixels would make a GPU wait for the host.
     if cfg.MODEL.DEVICE == "cpu" and rpn.HEAD_NAME == "StandardRPNHead" and len(rpn.CONV_DIMS) == 1:

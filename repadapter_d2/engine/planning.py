@@ -12,6 +12,7 @@ from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 
 from ..backbone import STOCK_BUILDERS, check_resnet
+from ..config import default_config
 from ..errors import UserError
 from ..export.merged import HEAD_NORMS
 from ..methods import build_method
@@ -29,7 +30,7 @@ FIXED_ON_RESUME = (
 FREE_ON_RESUME = (
     *("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.TRANSFER.REP_ADAPTER.FUSE"),
     *("SOLVER.CHECKPOINT_PERIOD", "SOLVER.KEEP_CHECKPOINTS", "TEST.EVAL_PERIOD"),
-    *("DATALOADER.NUM_WORKERS", "DATASETS.TEST"),
+    "DATALOADER.NUM_WORKERS",
 )
 
 
@@ -101,19 +102,21 @@ def inherit(cfg: CfgNode, saved: CfgNode) -> None:
             assign(cfg, key, before[key])
     cfg.DATASETS.CLASSES = saved.DATASETS.CLASSES
     if not cfg.DATASETS.TRAIN and not cfg.DATASETS.DIR and not cfg.DATASETS.TRAIN_ANNOTATIONS:
-        cfg.DATASETS = saved.DATASETS.clone()
+        for key, default in default_config().DATASETS.items():
+            if cfg.DATASETS[key] == default:
+                cfg.DATASETS[key] = saved.DATASETS[key]
 
 
-def compare_with_saved(cfg: CfgNode, saved: CfgNode) -> None:
-    """Refuse a change of model on resume, and report a change of recipe."""
+def compare_with_saved(cfg: CfgNode, saved: CfgNode, only: tuple[str, ...] = ("",)) -> None:
+    """Refuse a change of model, and report other changes, among keys that start like `only`."""
     before, now = (dict(flatten(as_builtins(node))) for node in (saved, cfg))
     changed = {
         key: f"{key}: {before[key]!r} -> {value!r}"
         for key, value in now.items()
-        if value != before[key] and not key.startswith(FREE_ON_RESUME)
+        if value != before[key] and key.startswith(only) and not key.startswith(FREE_ON_RESUME)
     }
     if refused := [text for key, text in changed.items() if key.startswith(FIXED_ON_RESUME)]:
-        head = f"Cannot resume {cfg.OUTPUT_DIR} as another model. Use its config.yaml, or undo:"
+        head = "The checkpoint is of another model. Use its run's config.yaml, or undo:"
         raise UserError("\n  ".join([head, *refused]))
     if changed:
         head = "The config differs from the run's, and the new values apply:"

@@ -11,6 +11,7 @@ from detectron2.utils import comm
 from tqdm import tqdm
 
 from ..evaluation import build_evaluator, format_scores
+from .loader import shielded
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +22,11 @@ def score(cfg: CfgNode, model: Any, table: bool = True) -> dict[str, dict[str, f
     for name in cfg.DATASETS.TEST:
         evaluator = build_evaluator(cfg, name, str(Path(cfg.OUTPUT_DIR) / "inference"))
         quiet = None if comm.is_main_process() else True
-        loader = tqdm(build_detection_test_loader(cfg, name), "Scoring", leave=False, disable=quiet)
-        if scores := inference_on_dataset(model, loader, evaluator):
+        loader = build_detection_test_loader(cfg, name)
+        with shielded(loader) as batches:
+            progress = tqdm(batches, "Scoring", len(loader), leave=False, disable=quiet)
+            scores = inference_on_dataset(model, progress, evaluator)
+        if scores:
             brief = ", ".join(f"{task} AP {values['AP']:.1f}" for task, values in scores.items())
             logger.info(f"{name}:\n{format_scores(scores)}" if table else f"{name}: {brief}")
             everything.append(dict(scores))

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.solver import build_lr_scheduler
-from detectron2.solver.build import maybe_add_gradient_clipping
 from torch import Tensor, nn
 
 from ..backbone import find_resnet
@@ -33,7 +32,10 @@ class Solver:
         self.device_type = torch.device(cfg.MODEL.DEVICE).type
         self.dtype = autocast_dtype(cfg)
         self.scaler = torch.amp.GradScaler(self.device_type, enabled=self.dtype == torch.float16)
-        self.optimizer = maybe_add_gradient_clipping(cfg, self._optimizer(cfg.SOLVER, model))
+        self.optimizer = self._optimizer(cfg.SOLVER, model)
+        self.clipping = cfg.SOLVER.CLIP_GRADIENTS
+        if self.clipping.CLIP_TYPE not in ("value", "norm"):
+            raise UserError("SOLVER.CLIP_GRADIENTS.CLIP_TYPE must be value or norm.")
         try:
             self.scheduler = build_lr_scheduler(cfg, self.optimizer)
         except ValueError as error:
@@ -88,8 +90,20 @@ class Solver:
     def update(self, step: int) -> None:
         for parameter in self.method.resting(self.resnet, step):
             parameter.grad = None
+        if self.clipping.ENABLED:
+            self._clip_gradients()
         self.scaler.step(self.optimizer)
         self.scaler.update()
+
+    def _clip_gradients(self) -> None:
+        """Each tensor by itself, as Detectron2 does; its clipper fails on one with no gradient."""
+        self.scaler.unscale_(self.optimizer)
+        groups, limit = self.optimizer.param_groups, self.clipping.CLIP_VALUE
+        for parameter in (p for group in groups for p in group["params"] if p.grad is not None):
+            if self.clipping.CLIP_TYPE == "value":
+                nn.utils.clip_grad_value_(parameter, limit)
+            else:
+                nn.utils.clip_grad_norm_(parameter, limit, self.clipping.NORM_TYPE)
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self.scaler}

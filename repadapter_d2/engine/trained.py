@@ -40,11 +40,15 @@ def evaluate(cfg: CfgNode, weights: str = "") -> dict[str, dict[str, float]]:
         path = pretrained.fetch(cfg.MODEL.WEIGHTS)
         content = pretrained.read_file(path)
         if Checkpoint.recognises(content):
-            checkpoint = calibrated(Checkpoint.load(path, content))
+            checkpoint = Checkpoint.load(path, content)
             planning.inherit(cfg, checkpoint.cfg)
+            if cfg.DATASETS.DIR:
+                checkpoint.cfg.DATASETS = cfg.DATASETS.clone()  # The data may have moved.
+            calibrated(checkpoint, cfg.MODEL.DEVICE)
             for key in ("TRANSFER", "RESNETS", "BACKBONE"):
                 cfg.MODEL[key] = checkpoint.cfg.MODEL[key]
             prepare_data(cfg, training=False)
+            planning.compare_with_saved(cfg, checkpoint.cfg, only=("MODEL.", "INPUT."))
             model = build_detector(cfg)
             checkpoint.restore(model)
         else:
@@ -69,12 +73,12 @@ def plain_detector(cfg: CfgNode, weights: pretrained.Weights) -> Any:
     return model
 
 
-def calibrated(checkpoint: Checkpoint) -> Checkpoint:
+def calibrated(checkpoint: Checkpoint, device: str | None = None) -> Checkpoint:
     """Recalibrate, in memory, a checkpoint that an interrupted run saved in haste."""
     precise = checkpoint.cfg.TEST.PRECISE_BN
     if not checkpoint.calibrated and precise.ENABLED:
         logger.info("Recalibrating the interrupted run's statistics on its training data.")
-        model, cfg = checkpoint.detector(device=None)
+        model, cfg = checkpoint.detector(device)
         cfg.SOLVER.IMS_PER_BATCH = (
             cfg.SOLVER.IMS_PER_BATCH // checkpoint.devices * comm.get_world_size()
         )

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.engine import TrainerBase
 from detectron2.utils import comm
+from fvcore.nn.precise_bn import get_bn_modules
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import UserError
@@ -16,6 +17,10 @@ from ..report import pretrained_scales
 from .checkpoints import Checkpoint
 from .solver import Solver
 from .statistics import recalibrate
+
+
+class Diverged(UserError):
+    """The loss or the weights stopped being finite."""
 
 
 class Trainer(TrainerBase):
@@ -36,6 +41,8 @@ class Trainer(TrainerBase):
         if comm.get_world_size() > 1:
             ids = [torch.cuda.current_device()] if model.device.type == "cuda" else None
             self.parallel = DistributedDataParallel(model, ids, broadcast_buffers=False)
+        if resumed:
+            self.solver.resume(resumed.solver, min(resumed.step, cfg.SOLVER.MAX_ITER - 1))
 
     def run_step(self) -> None:
         start = time.perf_counter()
@@ -81,7 +88,7 @@ class Trainer(TrainerBase):
             step=step,
             solver=self.solver.state_dict(),
             image=self.image,
-            calibrated=calibrate,
+            calibrated=calibrate or not get_bn_modules(self.model),
             devices=comm.get_world_size(),
             pretrained_scales=self.scales,
             seconds=self.seconds,
@@ -91,9 +98,9 @@ class Trainer(TrainerBase):
     def seconds(self) -> float:
         return time.monotonic() - self.started
 
-    def diverged(self) -> UserError:
+    def diverged(self) -> Diverged:
         solver = self.cfg.SOLVER
-        return UserError(
+        return Diverged(
             f"Training diverged at step {self.iter + 1}, at a learning rate of "
             f"{self.solver.rate:.3g}. No checkpoint holds the broken weights. Try SOLVER.BASE_LR "
             f"{solver.BASE_LR / 4:.3g}, more SOLVER.WARMUP_ITERS (now {solver.WARMUP_ITERS}) or "

@@ -9,7 +9,6 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
-from detectron2.utils.events import EventStorage
 
 from .. import pretrained
 from ..data import prepare_data
@@ -112,7 +111,7 @@ def run(
 ) -> dict[str, Any]:
     """Everything has been checked; from here on the folder is written to."""
     cfg, model, start = trainer.cfg, trainer.model, resumed.step if resumed else 0
-    milestones = Milestones(folder)
+    milestones = Milestones(folder, resumed)
     log.open(folder.path)
     logger.debug(f"Model:\n{model}")
     logger.info(describe(model, cfg))
@@ -126,16 +125,7 @@ def run(
         write_atomically(folder.config, cfg.dump(allow_unicode=True))
         folder.rewind(start)
         trainer.register_hooks([Progress(folder)])
-    if resumed and resumed.calibrated:
-        milestones.merge(resumed)  # The run may have been killed before it did this.
-    if resumed and start == cfg.SOLVER.MAX_ITER:
-        trainer.max_iter = start
-        with EventStorage(start - 1) as trainer.storage:
-            milestones.validate(resumed)
-    else:
-        if resumed:
-            trainer.solver.resume(resumed.solver, start)
-        trainer.train(start, cfg.SOLVER.MAX_ITER)
+    trainer.train(start, cfg.SOLVER.MAX_ITER)
     if not comm.is_main_process():
         return {}
     draw_report(folder.path / "report.png", folder.read_metrics(), model, trainer.scales)

@@ -35,9 +35,9 @@ class TwoBranches(nn.Module):
 class AbsorbedNorm(nn.Identity):
     """Stands where a BN stood, and keeps the original pair for `merge`."""
 
-    def __init__(self, conv_name: str, conv: nn.Module, norm: nn.Module) -> None:
+    def __init__(self, block: nn.Module, conv: nn.Module, norm: nn.Module) -> None:
         super().__init__()
-        self.original = (conv_name, conv, norm)  # In a tuple, so that they are not submodules.
+        self.original = (block, conv, norm)  # In a tuple, so that they are not submodules.
 
 
 def adapt(
@@ -79,8 +79,8 @@ def adapt(
     for conv_name, norm_name in pairs:
         conv, norm = modules[conv_name], modules[norm_name]
         if adaptable(conv, "weight") and norm not in skipped:
-            model.set_submodule(conv_name, paired_block(conv, norm, share))
-            model.set_submodule(norm_name, AbsorbedNorm(conv_name, conv, norm))
+            block = paired_block(conv, norm, share)
+            swap(model, {conv: block, norm: AbsorbedNorm(block, conv, norm)})
             skipped.add(conv)
     for module in modules.values():
         if isinstance(module, nn.Linear | nn.Conv2d | nn.MultiheadAttention):
@@ -96,15 +96,21 @@ def merge(model: nn.Module) -> nn.Module:
 
     The result equals the adapted model in evaluation mode. Each merged BN only adds a bias.
     """
-    for name, module in list(model.named_modules()):
+    for module in list(model.modules()):
         if isinstance(module, AbsorbedNorm):
-            conv_name, conv, norm = module.original
-            restore_pair(model.get_submodule(conv_name), conv, norm)
-            model.set_submodule(conv_name, conv)
-            model.set_submodule(name, norm)
+            block, conv, norm = module.original
+            restore_pair(block, conv, norm)
+            swap(model, {block: conv, module: norm})
         elif parametrize.is_parametrized(module):
             remove_factors(module)
     return model
+
+
+def swap(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
+    """Replace submodules under every name that they have."""
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module in replacements:
+            model.set_submodule(name, replacements[module])
 
 
 def find_pairs(model: nn.Module) -> list[tuple[str, str]]:

@@ -118,3 +118,22 @@ def test_every_key_is_in_the_manual():
     manual = (ROOT / "docs/config.md").read_text()
     ours = dict(flatten(default_config())).keys() - dict(flatten(get_cfg())).keys()
     assert [key for key in ours if key.removeprefix("MODEL.TRANSFER.") not in manual] == []
+
+
+def test_a_runs_config_moves_to_another_machine_and_dataset(tmp_path):
+    (tmp_path / "last_checkpoint").touch()
+    datasets = "{DIR: /old, VAL_ANNOTATIONS: /old/val.json, CLASSES: [a], HOLDOUT: 0.3}"
+    (tmp_path / "config.yaml").write_text(
+        f"MODEL: {{DEVICE: cuda, NEWER: 1}}\nDATASETS: {datasets}"
+    )
+    same, other = (load_config(tmp_path / "config.yaml", data=data) for data in ("/old", "/new"))
+    assert (None, str(tmp_path)) == (same.MODEL.DEVICE, same.OUTPUT_DIR)
+    assert (same.DATASETS.VAL_ANNOTATIONS, same.DATASETS.CLASSES) == ("/old/val.json", ["a"])
+    data = other.DATASETS
+    assert (data.DIR, data.VAL_ANNOTATIONS, data.CLASSES, data.HOLDOUT) == ("/new", "", [], 0.3)
+
+
+def test_inheriting_a_runs_data_keeps_typed_keys():
+    cfg = load_config(CONFIG, ["DATASETS.EVAL_SPLIT", "test"])
+    planning.inherit(cfg, load_config(CONFIG, data="/old"))
+    assert (cfg.DATASETS.DIR, cfg.DATASETS.EVAL_SPLIT) == ("/old", "test")

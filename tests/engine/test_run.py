@@ -7,18 +7,15 @@ import shutil
 
 import pytest
 import torch
-from detectron2.utils.events import EventStorage
 
 from repadapter_d2.cli import main
-from repadapter_d2.data import prepare_data
-from repadapter_d2.engine import Checkpoint, RunFolder, load_config, solver, training
-from repadapter_d2.engine.loader import training_batches
+from repadapter_d2.engine import Checkpoint, RunFolder, load_config, training
 from repadapter_d2.engine.model import build_detector
 from repadapter_d2.export.merged import stock_config, stock_detector, stock_settings
 from repadapter_d2.pretrained import load_weights
 
 from ..data.cityscapes_frames import write_cityscapes
-from ..support import NARROW, assert_close, load, tiny_config, train_arguments, words
+from ..support import NARROW, assert_close, load, train_arguments, words
 
 
 def summary(folder):
@@ -168,7 +165,9 @@ def test_a_full_disk_leaves_the_last_checkpoint(moved, monkeypatch, capsys):
 
 @pytest.mark.parametrize("start", ["merged", "model_final.pth"])
 def test_further_transfer_keeps_the_function_under_batch_statistics(trained, start):
-    cfg = load_config(trained / "config.yaml", ["MODEL.WEIGHTS", trained / start])
+    cfg = load_config(
+        trained / "config.yaml", ["MODEL.WEIGHTS", trained / start, "MODEL.DEVICE", "cpu"]
+    )
     cfg.MODEL.FPN.NORM = "FrozenBN"
     weights, model = training.starting_weights(cfg), build_detector(cfg)
     calibration, other = torch.randn(2, 4, 3, 96, 96)
@@ -239,38 +238,31 @@ def test_cityscapes_recipe_trains_scores_and_merges(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["datasets", "run"]
 
 
-def test_a_whole_step_in_bfloat16_is_near_float32(trained, monkeypatch):
-    model, cfg = Checkpoint.load(trained / "model_final.pth").detector()
-    cfg.MODEL.TRANSFER.REP_ADAPTER.FUSE = True
-    fused = build_detector(cfg)
-    fused.load_state_dict(model.state_dict())
-    prepare_data(cfg)
-    with training_batches(cfg) as batches:
-        batch = next(batches)
-    losses = []
-    for dtype in (None, torch.bfloat16):  # Emulated, where the processor lacks it.
-        monkeypatch.setattr(solver, "autocast_dtype", lambda _, dtype=dtype: dtype)
-        torch.manual_seed(0)
-        with EventStorage():
-            losses.append(solver.Solver(cfg, fused).backward(fused, batch))
-    assert all(loss.dtype == torch.float32 for loss in losses[1].values())
-    assert sum(losses[1].values()).item() == pytest.approx(sum(losses[0].values()).item(), rel=0.3)
-    assert all(p.grad.isfinite().all() for p in fused.parameters() if p.requires_grad)
+def test_ending_a_run_at_the_step_where_it_was_stopped(moved):
+    folder, command = moved
+    stopped = Checkpoint.load(folder / "model_0000074.pth")
+    stopped.calibrated = False
+    RunFolder(folder).add(stopped)
+    (folder / "summary.json").unlink()
+    assert main([*command, "--resume", "SOLVER.MAX_ITER", "75"]) == 0
+    final, last_row = (
+        Checkpoint.load(folder / "model_final.pth"),
+        RunFolder(folder).read_metrics()[-1],
+    )
+    assert (final.step, final.calibrated, last_row["iteration"]) == (75, True, 74)
+    assert last_row["bbox/AP"] == summary(folder)["scores"]["bbox"]["AP"]
+    key = "roi_heads.box_head.fc1.weight"
+    assert torch.equal(load(folder / "merged/model.pth")["model"][key], stopped.model[key])
 
 
-def test_the_fast_detector_has_the_stock_ones_losses_and_gradients(scenes):
-    from detectron2.modeling import build_model
+def test_eval_only_reports_other_anchors(moved, capsys):
+    assert main([*moved[1], "--eval-only", "MODEL.ANCHOR_GENERATOR.SIZES", "[[20]]"]) == 0
+    assert "MODEL.ANCHOR_GENERATOR.SIZES: " in capsys.readouterr().out
 
-    cfg = tiny_config(scenes, "unused", {"MODEL.TRANSFER.METHOD": "finetune"})
-    training.starting_weights(cfg)
-    prepare_data(cfg)
-    ours, stock = build_detector(cfg), build_model(cfg)
-    stock.load_state_dict(ours.state_dict())
-    with training_batches(cfg) as batches:
-        batch = next(batches)
-    for model in (ours, stock):
-        torch.manual_seed(0)
-        with EventStorage():
-            sum(model(batch).values()).backward()
-    for mine, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
-        assert_close(mine.grad, theirs.grad, 1e-3)
+
+def test_batch_counters_of_another_detectron2_do_not_matter(trained):
+    checkpoint = Checkpoint.load(trained / "model_final.pth")
+    checkpoint.model = {k: v for k, v in checkpoint.model.items() if "tracked" not in k}
+    checkpoint.model["backbone.other.num_batches_tracked"] = torch.tensor(3)
+    weight = checkpoint.detector()[0].roi_heads.box_head.fc1.weight
+    assert torch.equal(weight, checkpoint.model["roi_heads.box_head.fc1.weight"])

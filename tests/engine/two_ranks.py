@@ -7,9 +7,17 @@ import torch
 from detectron2.utils import comm
 
 from repadapter_d2.engine import launch, load_config, train, training
+from repadapter_d2.engine.model import Float32SyncBatchNorm
 
 
 def job():
+    torch.manual_seed(0)
+    x = (torch.randn(4, 64, 8, 8) + 30).bfloat16()
+    normalised = Float32SyncBatchNorm(64, stats_mode="N")(x)
+    torch.testing.assert_close(
+        normalised.float(), torch.nn.BatchNorm2d(64)(x.float()), atol=0.03, rtol=0
+    )
+
     trained, output = map(Path, sys.argv[1:])
     models, build = [], training.build_detector
     training.build_detector = lambda cfg: models.append(build(cfg)) or models[-1]

@@ -143,3 +143,19 @@ from repadapter_d2.layers import adapt, merge
 print(type(merge(adapt(torch.nn.Linear(2, 2)))).__name__)
 """
     assert python("-c", script).stdout.strip() == "Linear"
+
+
+def test_a_layer_with_two_names_is_adapted_under_both():
+    class Aliased(Branching):
+        def __init__(self):
+            super().__init__()
+            self.features = nn.Sequential(self.conv, self.norm)
+
+        def forward(self, x):
+            return self.features(x)
+
+    model, x = adapt(Aliased().double()), torch.randn(2, 3, 6, 6).double()
+    assert isinstance(model.features[0], RepAdapterConv2d)
+    trained = train_a_little(model, x)(x)
+    assert_close(merge(model)(x), trained, 1e-12)
+    assert model.features[0] is model.conv

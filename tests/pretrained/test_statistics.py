@@ -142,6 +142,16 @@ def test_algebra_holds_for_random_layers(seed):
     assert relative_error(conv(batches[0]), original(batches[0])) < 1e-5
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_fixed_statistics_let_low_variance_filters_be_rescaled(seed):
+    conv, batches = random_layer(seed)
+    conv.norm.running_var[1:] = 1e-7
+    original = copy.deepcopy(conv)
+    rescale_filters(conv, 2.0, batch_statistics=False)
+    assert conv.weight[1:].flatten(1).norm(dim=1).tolist() == pytest.approx([2] * 5)
+    assert relative_error(conv(batches[0]), original(batches[0])) < 1e-5
+
+
 def calibrate_on_rank(rank, folder):
     distributed.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
     with torch.no_grad():
