@@ -28,7 +28,8 @@ def score(cfg: CfgNode, model: Any, table: bool = True) -> dict[str, dict[str, f
             scores = inference_on_dataset(model, progress, evaluator)
         if scores:
             brief = ", ".join(f"{task} AP {values['AP']:.1f}" for task, values in scores.items())
-            logger.info(f"{name}:\n{format_scores(scores)}" if table else f"{name}: {brief}")
+            title = name if len(cfg.DATASETS.TEST) > 1 else "Scores"
+            logger.info(f"{title}:\n{format_scores(scores)}" if table else f"{title}: {brief}")
             everything.append(dict(scores))
     return everything[0] if everything else {}
 
