@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,6 +7,9 @@ from repadapter_d2.engine import train
 from repadapter_d2.scenes import write_scenes
 
 from .support import tiny_config
+
+# Runs are compared bit for bit, so they stay on the CPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from repadapter_d2.engine import load_config
-
 ROOT = Path(__file__).parents[1]
 
 # ResNet-50's structure at a sixteenth of its width, from random weights.
@@ -51,6 +49,8 @@ def words(settings):
 
 
 def tiny_config(data, output, settings=None):
+    from repadapter_d2.engine import load_config  # Here, so that tests/layers needs no Detectron2.
+
     return load_config(CONFIG, words(TINY | {"OUTPUT_DIR": output} | (settings or {})), data)
 
 

@@ -14,6 +14,8 @@ from repadapter_d2.layers.moments import moments_pay
 from ..support import assert_close, randomise_norms
 from .oracle import equation_4, trainable, trained_block
 
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+
 
 def pretrained_pair(kernel=3):
     pair = nn.Sequential(nn.Conv2d(4, 16, kernel, bias=False), nn.BatchNorm2d(16))
@@ -56,12 +58,14 @@ def random_case(seed):
 
 @pytest.mark.parametrize("path", ["fused", "as written", "fixed statistics"])
 @pytest.mark.parametrize("seed", range(40))
-def test_outputs_gradients_and_statistics_match_equation_4(seed, path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_outputs_gradients_and_statistics_match_equation_4(seed, path, device):
     conv, x, layout = random_case(seed)
+    x = x.to(device)
     batch = path != "fixed statistics"
     norm_class = nn.BatchNorm2d if batch else FixedBatchNorm2d
     block = trained_block(conv, fuse=path != "as written", norm_class=norm_class)
-    block.to(memory_format=layout).train().weight.requires_grad_(seed % 5 == 0)
+    block.to(device, memory_format=layout).train().weight.requires_grad_(seed % 5 == 0)
     assert seed % 2 or moments_pay(block, x)
     before = copy.deepcopy(block)
     (expected,), moments = equation_4(block, [x], batch)
@@ -89,12 +93,14 @@ def test_a_large_mean_keeps_the_variance_in_float32():
 
 
 @pytest.mark.parametrize("kernel", [1, 3])
-def test_bfloat16_keeps_float32_statistics(kernel):
-    block, x = trained_block(nn.Conv2d(4, 16, kernel)), torch.randn(2, 4, 16, 16).double()
+@pytest.mark.parametrize("device", DEVICES)
+def test_bfloat16_keeps_float32_statistics(kernel, device):
+    block = trained_block(nn.Conv2d(4, 16, kernel)).to(device)
+    x = torch.randn(2, 4, 16, 16, device=device).double()
     (expected,), _ = equation_4(block, [x.requires_grad_()], True)
     d_y = torch.randn_like(expected)
     d_expected = torch.autograd.grad(expected, [x, block.tuned.weight], d_y)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device, torch.bfloat16):
         actual = block.float()(x.float())
     assert (actual.dtype, block.norm.running_var.dtype) == (torch.bfloat16, torch.float32)
     assert_close(actual, expected, 0.03)
