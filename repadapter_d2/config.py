@@ -1,6 +1,11 @@
 """Every config key that this package adds to Detectron2's."""
 
+import logging
+
 from detectron2.config import CfgNode, get_cfg
+
+# iopath 0.1.9 logs a harmless traceback at its first use, which Python prints if nothing listens.
+logging.getLogger("iopath").addHandler(logging.NullHandler())
 
 
 def add_keys(cfg: CfgNode) -> None:

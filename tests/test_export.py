@@ -81,7 +81,8 @@ def test_the_readmes_deployment_snippet(trained, scenes, tmp_path):
     shutil.copytree(trained / "merged", tmp_path / "output/mine/merged")
     shutil.copy(scenes / "images/val_001.png", tmp_path / "photo.jpg")
     guard = "import sys; sys.modules['repadapter_d2'] = None\n"
-    assert "pred_masks" in python("-c", guard + snippet, cwd=tmp_path).stdout
+    done = python("-c", guard + snippet, cwd=tmp_path)
+    assert "pred_masks" in done.stdout and "Traceback" not in done.stderr
 
 
 def test_export_from_a_lone_checkpoint_equals_the_hooks(trained, tmp_path):
