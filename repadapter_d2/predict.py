@@ -16,6 +16,7 @@ from detectron2.structures import Instances
 from PIL import Image
 from tqdm import tqdm
 
+from .data.images import open_image
 from .drawing import draw_detections
 from .engine.checkpoints import Checkpoint, RunFolder
 from .engine.trained import calibrated, checkpoint_path
@@ -70,8 +71,9 @@ class Predictor:
 
 def read_rgb(path: str | Path) -> np.ndarray:
     try:
+        open_image(Path(path)).close()  # Refuses what training would: odd formats, huge sizes.
         return read_image(str(path), "RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError) as error:
         raise UserError(f"Cannot read the image {path}: {error}") from error
 
 

@@ -287,3 +287,13 @@ def test_random_damage_to_xml_never_crashes(tmp_path):
             assert check_folder(tmp_path, masks=False).images == {"train": 4, "val": 2}
         except UserError as error:
             assert "p1.xml" in str(error)
+
+
+@pytest.mark.parametrize(("pattern", "megabytes"), [("*.xml", 20), ("train.txt", 100)])
+def test_oversized_voc_files_are_refused_by_their_size(tmp_path, pattern, megabytes):
+    write_voc(tmp_path)
+    path = min(tmp_path.rglob(pattern))
+    with path.open("r+b") as file:
+        file.truncate((megabytes + 1) * 10**6)
+    with pytest.raises(UserError, match=f"{path.name}.*the limit is {megabytes} MB"):
+        check_folder(tmp_path, False)
