@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The runs behind docs/methods.md, shrunk so that one CPU core does each in about a minute.
+# The runs behind docs/methods.md, shrunk so that one CPU core does each in a minute or two.
 #   benchmarks/accuracy.sh rates|table faster|mask DATA OUTPUT [KEY VALUE ...]
 set -euo pipefail
 stage=$1 model=$2 data=$3 output=$4
@@ -8,7 +8,8 @@ shift 4
 if [ "$stage" = rates ]; then
   rows=(--seeds 1 --methods {rep_adapter,finetune,default,frozen}:SOLVER.BASE_LR={0.0003,0.001,0.003,0.01})
 else  # Each method at its best rate on the validation splits.
-  rows=(--seeds 1 2 3 --methods RATES)
+  rows=(--seeds 1 2 3 --methods {rep_adapter,finetune,default}:SOLVER.BASE_LR=0.001
+    frozen:SOLVER.BASE_LR=0.003)
 fi
 repadapter compare "${rows[@]}" --config-file "custom/${model}_rcnn_R_18_FPN.yaml" \
   --data "$data" --output "$output" INPUT.MIN_SIZE_TRAIN 160 INPUT.MIN_SIZE_TEST 160 \
