@@ -66,7 +66,10 @@ def test_the_reports_rates_and_angles():
 
 
 def test_a_diverged_run_counts_as_zero_and_the_rest_go_on(scenes, tmp_path):
-    rows = ["finetune:SOLVER.BASE_LR=1e9", "default:SOLVER.BASE_LR=0,MODEL.PIXEL_STD=[99,99,99]"]
+    rows = [
+        "finetune:SOLVER.BASE_LR=1e9",
+        "default:SOLVER.BASE_LR=1e-30,MODEL.PIXEL_STD=[99,99,99]",
+    ]
     diverged, other = compare_methods(CONFIG, words(TINY), scenes, rows, [1], tmp_path)
     assert (diverged["scores"], diverged["diverged"], other["diverged"]) == ([0], 1, 0)
     assert "(1 diverged)" in (tmp_path / "results.md").read_text()

@@ -39,7 +39,8 @@ class Setup:
         self.method, self.x = build_method(self.cfg), torch.randn(2, 3, 64, 64).double()
         self.pretrained = randomise_norms(self.stock())
         self.resnet = build_backbone(self.cfg, ShapeSpec(channels=3)).double()
-        self.resnet.load_state_dict(dict(self.pretrained.state_dict()))
+        keys = self.resnet.load_state_dict(self.pretrained.state_dict(), strict=False)
+        assert all("num_batches_tracked" in key for key in keys.missing_keys + keys.unexpected_keys)
         self.head = torch.nn.Conv2d(self.resnet.output_shape()["res5"].channels, 1, 1).double()
         self.solver = Solver(self.cfg, torch.nn.ModuleList([self.resnet, self.head]))
         self.steps = 0

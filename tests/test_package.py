@@ -36,7 +36,7 @@ def test_check_prints_only_json(scenes, capsys):
 
 
 def test_without_detectron2_one_sentence_says_how_to_get_it():
-    done = python("-S", ROOT / "tools/train_net.py", "--config-file", "any.yaml", check=False)
+    done = python("-SE", ROOT / "tools/train_net.py", "--config-file", "any.yaml", check=False)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "conda-forge detectron2" in done.stderr
 

@@ -86,8 +86,8 @@ def fit_to_data(cfg: CfgNode, images: int) -> None:
     steps_an_epoch = images / solver.IMS_PER_BATCH
     if solver.MAX_ITER == 0:
         solver.MAX_ITER = max(solver.MIN_ITER, math.ceil(solver.EPOCHS * steps_an_epoch))
-    if solver.MAX_ITER < 1 or not solver.BASE_LR >= 0:
-        raise UserError("SOLVER.MAX_ITER must come to 1 or more, and SOLVER.BASE_LR to 0 or more.")
+    if solver.MAX_ITER < 1 or not solver.BASE_LR > 0:
+        raise UserError("SOLVER.MAX_ITER must come to 1 or more, and SOLVER.BASE_LR be above 0.")
     # fvcore's schedulers are undefined at the last step.
     solver.WARMUP_ITERS = min(solver.WARMUP_ITERS, solver.MAX_ITER - 1)
     precise = cfg.TEST.PRECISE_BN

@@ -72,6 +72,9 @@ def test_twenty_kills_lose_nothing(scenes, tmp_path, start):
                 stale.unlink()
             wait_for(lambda pattern=pattern: any(tmp_path.glob(pattern)), job)
         else:
+            if attempt % 4:  # Let it get on, however slow the machine.
+                tag = f"Saved and merged step {step + 1}:"
+                wait_for(lambda tag=tag: logged(tmp_path, tag), job)
             time.sleep(draw.uniform(0, 0.8))
         job.kill()
         job.join()

@@ -115,12 +115,14 @@ def test_resume_reports_a_new_recipe_and_keeps_the_best_and_the_factors(moved, t
     best = Checkpoint.load(folder / "model_best.pth")
     best.score = 99.0
     best.save(folder / "model_best.pth")
-    assert main([*command, "--resume", "SOLVER.MAX_ITER", "102", "SOLVER.BASE_LR", "0"]) == 0
+    assert main([*command, "--resume", "SOLVER.MAX_ITER", "102", "SOLVER.BASE_LR", "1e-30"]) == 0
     assert "SOLVER.MAX_ITER: 100 -> 102" in capsys.readouterr().out
     assert Checkpoint.load(folder / "model_best.pth").score == 99
     before, after = (load(run / "model_final.pth")["model"] for run in (trained, folder))
     assert all(
-        torch.equal(v, after[k]) for k, v in before.items() if k.endswith(("weight", "bias"))
+        torch.allclose(v, after[k], rtol=0, atol=1e-20)
+        for k, v in before.items()
+        if k.endswith(("weight", "bias"))
     )
 
 
