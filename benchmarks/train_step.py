@@ -63,7 +63,7 @@ def training_steps(cfg, weights):
     steps = {"stock": stock_step}
     for name, overrides in OURS.items():
         model = build_detector(changed(cfg, overrides))
-        model.load_state_dict(stock.state_dict())
+        model.load_state_dict(stock.state_dict(), strict=False)  # FrozenBN counts no batches.
         solver = Solver(changed(cfg, overrides), model)
 
         def step(batch, model=model, solver=solver):
