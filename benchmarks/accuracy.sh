@@ -5,10 +5,12 @@ set -euo pipefail
 stage=$1 model=$2 data=$3 output=$4
 shift 4
 
+slower=finetune:MODEL.TRANSFER.FINETUNE.LR_FACTOR=0.25
 if [ "$stage" = rates ]; then
-  rows=(--seeds 1 --methods {rep_adapter,finetune,default,frozen}:SOLVER.BASE_LR={0.0003,0.001,0.003,0.01})
+  rows=(--seeds 1 --methods
+    {{rep_adapter,finetune,default,frozen}:,"$slower,"}SOLVER.BASE_LR={0.0003,0.001,0.003,0.01})
 else  # Each method at its best rate on the validation splits.
-  rows=(--seeds 1 2 3 --methods {rep_adapter,finetune,default}:SOLVER.BASE_LR=0.001
+  rows=(--seeds 1 2 3 --methods {{rep_adapter,finetune,default}:,"$slower,"}SOLVER.BASE_LR=0.001
     frozen:SOLVER.BASE_LR=0.003)
 fi
 repadapter compare "${rows[@]}" --config-file "custom/${model}_rcnn_R_18_FPN.yaml" \
