@@ -163,6 +163,8 @@ def test_an_export_that_moves_boxes_is_refused(trained):
 def test_torchvision_and_timm_load_the_backbone(scenes, tmp_path):
     real = {"MODEL.WEIGHTS": "hf://timm/resnet50.a1_in1k", "MODEL.RESNETS.RES2_OUT_CHANNELS": 256}
     real |= {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64, "MODEL.RESNETS.WIDTH_PER_GROUP": 64}
+    # Statistics from four tiny images would amplify float32 rounding to the bound below.
+    real |= {"MODEL.RESNETS.NORM": "FrozenBN", "SOLVER.BASE_LR": 1e-4}
     train(tiny_config(scenes, tmp_path, real | {"SOLVER.MAX_ITER": 2, "SOLVER.WARMUP_ITERS": 0}))
     state = load(export(tmp_path, "torchvision") / "backbone.pth")
     x = torch.randn(1, 3, 64, 64)

@@ -230,6 +230,8 @@ def test_cityscapes_recipe_trains_scores_and_merges(tmp_path, monkeypatch):
     monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path / "datasets"))
     monkeypatch.chdir(tmp_path)
     settings = NARROW | {"SOLVER.MAX_ITER": 1, "SOLVER.BASE_LR": 1e-4, "OUTPUT_DIR": "run"}
+    # Fifty random layers amplify float32 rounding to the size of the bound below.
+    settings |= {"MODEL.RESNETS.DEPTH": 18, "MODEL.RESNETS.RES2_OUT_CHANNELS": 64}
     assert (
         main(["train", "--config-file", "Cityscapes/mask_rcnn_R_50_FPN.yaml", *words(settings)])
         == 0
