@@ -98,6 +98,8 @@ def worker(
     index: int, job: Any, cuda: bool, first: int, world: int, url: str, threads: int, errors: Any
 ) -> None:
     torch.set_num_threads(threads)
+    # Or loader workers would be spawned like this rank: slowly, and without our logging set-up.
+    mp.set_start_method(None, force=True)
     rendezvous = {"init_method": url, "rank": first + index, "world_size": world}
     try:
         with process_group(cuda, index, **rendezvous), console_log():

@@ -51,3 +51,9 @@ def test_two_machines(scenes, tmp_path):
     solver = load_config(tmp_path / "config.yaml").SOLVER
     assert (solver.IMS_PER_BATCH, solver.MAX_ITER, solver.BASE_LR) == (4, 3, 0.004)
     assert (tmp_path / "merged/model.pth").exists()
+
+
+def test_ranks_with_loader_workers_print_no_traceback(scenes, tmp_path):
+    settings = {"SOLVER.IMS_PER_BATCH": 4, "DATALOADER.NUM_WORKERS": 1}
+    arguments = train_arguments(scenes, tmp_path, settings, ["--num-gpus", "2"])
+    assert "Traceback" not in python("-m", "repadapter_d2", *arguments).stderr
