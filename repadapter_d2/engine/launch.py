@@ -1,6 +1,7 @@
 """Run a job in one process a device: started here, or by torchrun."""
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+from detectron2.utils import comm
 
 from ..errors import UserError
 from .hooks import Interrupted
@@ -56,7 +58,12 @@ def process_group(cuda: bool, local_rank: int, **rendezvous: Any) -> Iterator[No
         torch.cuda.set_device(local_rank)
     # Ranks wait while the first one checks the data or scores a large set.
     dist.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(hours=2), **rendezvous)
+    # No `finally`: closing would fail the other ranks first, and their errors would hide the cause.
     yield
+    # A gloo thread that frees a tensor while Python exits aborts the process. The threads end only
+    # with the last reference to their group, and a discarded DDP and Detectron2's cache hold one.
+    gc.collect()
+    comm._get_global_gloo_group.cache_clear()
     dist.destroy_process_group()
 
 
@@ -101,8 +108,8 @@ def worker(
     # Or loader workers would be spawned like this rank: slowly, and without our logging set-up.
     mp.set_start_method(None, force=True)
     rendezvous = {"init_method": url, "rank": first + index, "world_size": world}
-    try:
-        with process_group(cuda, index, **rendezvous), console_log():
+    with process_group(cuda, index, **rendezvous), console_log():
+        try:
             job()
-    except (UserError, Interrupted, OSError) as error:
-        errors.put(error)
+        except (UserError, Interrupted, OSError) as error:
+            errors.put(error)

@@ -4,17 +4,16 @@ import json
 import sys
 from pathlib import Path
 
-import torch.distributed
 from detectron2.data import DatasetCatalog
 
+from repadapter_d2.engine.launch import process_group
 from repadapter_d2.errors import UserError
 from repadapter_d2.evaluation import build_evaluator
 
 from .predictions import damaged, prepared
 
-if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+
+def check_and_score(rank, folder):
     cfg = prepared(folder / "good", masks=True)
     evaluator = build_evaluator(cfg, cfg.DATASETS.TEST[0], None)
     for record in DatasetCatalog.get(cfg.DATASETS.TEST[0])[rank::2]:
@@ -24,4 +23,9 @@ if __name__ == "__main__":
         prepared(folder / "bad")
     except UserError as error:
         (folder / f"{rank}.json").write_text(json.dumps({"scores": scores, "error": str(error)}))
-    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    with process_group(False, rank, init_method=f"file://{folder}/store", rank=rank, world_size=2):
+        check_and_score(rank, folder)

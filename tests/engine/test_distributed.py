@@ -18,8 +18,8 @@ def free_port():
 
 def test_two_ranks_agree_and_merged_scores_what_they_reported(trained, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
-    script = ROOT / "tests/engine/two_ranks.py"
-    python(*torchrun, "--master-port", free_port(), script, trained, tmp_path)
+    ranks = ["-m", "tests.engine.two_ranks", trained, tmp_path]
+    python(*torchrun, "--master-port", free_port(), *ranks, cwd=ROOT)
     for norm in ("BN", "SyncBN"):
         first, second = (load(tmp_path / f"{norm}_{rank}.pth") for rank in (0, 1))
         torch.testing.assert_close(first, second, rtol=0, atol=0)

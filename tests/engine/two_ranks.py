@@ -9,8 +9,11 @@ from detectron2.utils import comm
 from repadapter_d2.engine import launch, load_config, train, training
 from repadapter_d2.engine.model import Float32SyncBatchNorm
 
+from ..threads import assert_ended, threads
+
 
 def job():
+    started.update(threads() - others)
     torch.manual_seed(0)
     x = (torch.randn(4, 64, 8, 8) + 30).bfloat16()
     normalised = Float32SyncBatchNorm(64, stats_mode="N")(x)
@@ -30,4 +33,6 @@ def job():
 
 
 if __name__ == "__main__":
+    others, started = threads(), set()
     launch(job, cuda=False)
+    assert_ended(started)

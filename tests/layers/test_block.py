@@ -12,6 +12,7 @@ from repadapter_d2.layers import FixedBatchNorm2d, RepAdapterConv2d, SyncedBatch
 from repadapter_d2.layers.moments import moments_pay
 
 from ..support import assert_close, randomise_norms
+from ..threads import assert_ended, threads
 from .oracle import equation_4, trainable, trained_block
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
@@ -164,7 +165,9 @@ def test_precise_bn_reaches_a_fused_layer():
 
 
 def one_of_two_ranks(rank, store):
+    others = threads()
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    started = threads() - others
     for seed, fuse in ((seed, fuse) for seed in range(10) for fuse in (True, False)):
         conv, x, _ = random_case(seed)
         block = trained_block(conv, norm_class=SyncedBatchNorm2d, fuse=fuse)
@@ -187,6 +190,7 @@ def one_of_two_ranks(rank, store):
                 dist.all_reduce(gradient)
             torch.testing.assert_close(gradient, wanted, rtol=1e-5, atol=1e-5)
     dist.destroy_process_group()
+    assert_ended(started)
 
 
 def test_two_ranks_match_equation_4_on_the_joint_batch(tmp_path):

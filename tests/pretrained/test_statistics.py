@@ -6,10 +6,11 @@ import pytest
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling import build_model
-from torch import distributed, nn
+from torch import nn
 from torch.nn import functional
 
 from repadapter_d2.backbone import build_repadapter_resnet_fpn_backbone
+from repadapter_d2.engine.launch import process_group
 from repadapter_d2.pretrained import find_weights, load_weights, set_preprocessing
 from repadapter_d2.pretrained.statistics import reestimate, rescale_filters
 
@@ -153,12 +154,11 @@ def test_fixed_statistics_let_low_variance_filters_be_rescaled(seed):
 
 
 def calibrate_on_rank(rank, folder):
-    distributed.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
-    with torch.no_grad():
+    meeting = {"init_method": f"file://{folder}/meet", "rank": rank, "world_size": 2}
+    with process_group(False, rank, **meeting), torch.no_grad():
         conv, batches = random_layer(0)
         reestimate([conv.norm], conv, batches[rank::2])
     torch.save(conv.state_dict(), folder / f"{rank}.pth")
-    distributed.destroy_process_group()
 
 
 def test_two_ranks_agree_on_the_statistics_of_all_images(tmp_path):
