@@ -8,10 +8,11 @@ shift 4
 slower=finetune:MODEL.TRANSFER.FINETUNE.LR_FACTOR=0.25
 if [ "$stage" = rates ]; then
   rows=(--seeds 1 --methods
-    {{rep_adapter,finetune,default,frozen}:,"$slower,"}SOLVER.BASE_LR={0.0003,0.001,0.003,0.01})
-else  # Each method at its best rate on the validation splits.
-  rows=(--seeds 1 2 3 --methods {{rep_adapter,finetune,default}:,"$slower,"}SOLVER.BASE_LR=0.001
-    frozen:SOLVER.BASE_LR=0.003)
+    {{rep_adapter,finetune,default,frozen,lora,l2sp,snf}:,"$slower,"}SOLVER.BASE_LR={0.0003,0.001,0.003,0.01})
+else  # Each method at its best validation rate, and the two main baselines at their runner-up too.
+  rows=(--seeds 1 2 3 --methods
+    {{rep_adapter,finetune,l2sp,default,frozen}:,"$slower,"}SOLVER.BASE_LR=0.001
+    {lora,snf,default,frozen}:SOLVER.BASE_LR=0.003)
 fi
 repadapter compare "${rows[@]}" --config-file "custom/${model}_rcnn_R_18_FPN.yaml" \
   --data "$data" --output "$output" INPUT.MIN_SIZE_TRAIN 160 INPUT.MIN_SIZE_TEST 160 \

@@ -17,7 +17,7 @@ RATE = re.compile(r"[:,]SOLVER\.BASE_LR=([^,]+)")
 
 
 def main(output, *folders):
-    figure = Figure(figsize=(5 * len(folders), 3.8), layout="constrained")
+    figure = Figure(figsize=(5 * len(folders), 4.6), layout="constrained")
     for axis, folder in zip(
         figure.subplots(1, len(folders), squeeze=False)[0], folders, strict=True
     ):
@@ -26,10 +26,11 @@ def main(output, *folders):
             if rate := RATE.search(row["method"]):
                 curves[RATE.sub("", row["method"])].append((float(rate[1]), row["mean"]))
         for method, points in curves.items():
-            axis.semilogx(*zip(*sorted(points), strict=True), marker="o", label=method)
+            width = 3.5 if method == "rep_adapter" else 1.2
+            axis.semilogx(*zip(*sorted(points), strict=True), marker=".", lw=width, label=method)
         axis.set(xlabel="learning rate", ylabel=rows[0]["metric"], ylim=(0, None))
         axis.set_title(folder.name, parse_math=False)
-        axis.legend(fontsize=8)
+    figure.legend(*axis.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     save_figure(figure, output)
 
 
