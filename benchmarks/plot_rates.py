@@ -11,7 +11,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from repadapter_d2.report import save_figure
+from repadapter_d2.evaluation.curves import save_figure
 
 RATE = re.compile(r"[:,]SOLVER\.BASE_LR=([^,]+)")
 

@@ -28,10 +28,10 @@ from detectron2.utils.events import EventStorage
 from repadapter_d2.data import prepare_data
 from repadapter_d2.engine import console_log, load_config, planning
 from repadapter_d2.engine.loader import training_batches
-from repadapter_d2.engine.model import build_detector
 from repadapter_d2.engine.solver import Solver, autocast_dtype
 from repadapter_d2.engine.training import starting_weights
 from repadapter_d2.export.merged import merged_file, stock_config, stock_detector, stock_settings
+from repadapter_d2.modeling.detector import build_detector
 from repadapter_d2.pretrained import load_weights
 from repadapter_d2.scenes import write_scenes
 

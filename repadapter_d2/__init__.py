@@ -12,6 +12,7 @@ __all__ = ["UserError", "add_repadapter_config"]
 
 def add_repadapter_config(cfg: Any) -> None:
     """Add this package's keys to a Detectron2 config and register its backbone builders."""
-    from . import backbone, config  # noqa: F401  (importing the builders registers them)
+    from . import config
+    from .modeling import builders  # noqa: F401  (importing them registers them)
 
     config.add_keys(cfg)

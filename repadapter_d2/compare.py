@@ -19,9 +19,9 @@ from .engine.planning import as_builtins
 from .engine.scoring import headline
 from .engine.trainer import Diverged
 from .errors import UserError
+from .evaluation.curves import save_figure
 from .files import write_atomically, write_json
 from .methods import build_method
-from .report import save_figure
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,8 @@
 """Every config key that this package adds to Detectron2's."""
 
 import logging
+from collections.abc import Iterator
+from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
 
@@ -17,6 +19,9 @@ def add_keys(cfg: CfgNode) -> None:
 
     # Which network to take from a MODEL.WEIGHTS file that holds several, such as "student".
     cfg.MODEL.WEIGHTS_KEY = ""
+
+    # False trains with the stock ROIAlign and RPN on a CPU too. The results are the same.
+    cfg.MODEL.CPU_KERNELS = True
 
     transfer = cfg.MODEL.TRANSFER = CfgNode()
     # rep_adapter, finetune, frozen, lora, l2sp or snf.
@@ -95,3 +100,19 @@ def default_config() -> CfgNode:
     cfg = get_cfg()
     add_keys(cfg)
     return cfg
+
+
+def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key and its value."""
+    for key, value in node.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def assign(cfg: CfgNode, key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        cfg = cfg[parent]
+    cfg[leaf] = value

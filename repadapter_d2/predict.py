@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 import yaml
-from detectron2.data.detection_utils import read_image
 from detectron2.data.transforms import ResizeShortestEdge
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.structures import Instances
 from PIL import Image
 from tqdm import tqdm
 
-from .data.images import open_image
+from .data.images import IMAGE_SUFFIXES, read_rgb
 from .drawing import draw_detections
 from .engine.checkpoints import Checkpoint, RunFolder
 from .engine.trained import calibrated, checkpoint_path
@@ -26,8 +25,6 @@ from .files import require_empty, write_atomically, write_json
 from .pretrained import read_file
 
 logger = logging.getLogger(__name__)
-
-IMAGE_ENDINGS = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"}
 
 
 class Predictor:
@@ -69,14 +66,6 @@ class Predictor:
         return self.model([item])[0]["instances"].to("cpu")
 
 
-def read_rgb(path: str | Path) -> np.ndarray:
-    try:
-        open_image(Path(path)).close()  # Refuses what training would: odd formats, huge sizes.
-        return read_image(str(path), "RGB")
-    except (OSError, ValueError, SyntaxError) as error:
-        raise UserError(f"Cannot read the image {path}: {error}") from error
-
-
 def predict_files(
     source: str | Path, images: Iterable[str | Path], output: str | Path, threshold: float = 0.5
 ) -> list[dict[str, Any]]:
@@ -113,10 +102,10 @@ def picture_names(images: Iterable[str | Path]) -> dict[Path, Path]:
     files: dict[Path, Path] = {}
     taken = set()
     for given in map(Path, images):
-        inside = (p for p in sorted(given.rglob("[!.]*")) if p.suffix.lower() in IMAGE_ENDINGS)
+        inside = (p for p in sorted(given.rglob("[!.]*")) if p.suffix.lower() in IMAGE_SUFFIXES)
         for path in inside if given.is_dir() else [given]:
             own = path.relative_to(given) if given.is_dir() else Path(path.name)
-            name = own = own if own.suffix.lower() in IMAGE_ENDINGS else Path(f"{own}.png")
+            name = own = own if own.suffix.lower() in IMAGE_SUFFIXES else Path(f"{own}.png")
             copy = 1
             while str(name).casefold() in taken:
                 copy += 1
@@ -124,7 +113,7 @@ def picture_names(images: Iterable[str | Path]) -> dict[Path, Path]:
             taken.add(str(name).casefold())
             files[name] = path
     if not files:
-        raise UserError(f"Found no images ({', '.join(sorted(IMAGE_ENDINGS))}).")
+        raise UserError(f"Found no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
     return files
 
 

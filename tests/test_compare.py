@@ -8,8 +8,8 @@ from torch import nn
 from repadapter_d2.cli import main
 from repadapter_d2.compare import compare_methods, row_overrides
 from repadapter_d2.engine import load_config
+from repadapter_d2.evaluation.curves import learned, pretrained_scales
 from repadapter_d2.layers import RepAdapterConv2d
-from repadapter_d2.report import learned, pretrained_scales
 
 from .support import CONFIG, TINY, randomise_norms, words
 

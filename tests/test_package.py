@@ -15,10 +15,8 @@ from repadapter_d2.cli import main
 from .support import NARROW, ROOT, python, words
 
 #: A module may import only from those after it.
-ORDER = (
-    "__main__ cli demo compare predict engine report export evaluation data pretrained __init__ "
-)
-ORDER += "backbone methods config layers scenes drawing files errors"
+ORDER = "__main__ cli demo compare predict engine export evaluation data pretrained __init__ "
+ORDER += "backbone modeling methods config layers scenes drawing files errors"
 
 
 @pytest.mark.parametrize("command", ["train", "export", "predict", "check", "compare", "demo"])

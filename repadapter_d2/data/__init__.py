@@ -1,6 +1,6 @@
 """COCO, VOC and Cityscapes labels, read into Detectron2's dataset dicts and checked."""
 
 from .catalog import prepare_data
-from .report import Report, check_folder
+from .checks.report import Report, check_folder
 
 __all__ = ["Report", "check_folder", "prepare_data"]

@@ -12,9 +12,9 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..errors import UserError
 from .benchmarks import find_benchmark, require_files
-from .check import Checked, check_own_data, check_sources, shuffled
-from .layout import LAYOUTS, find_sources, source_at
-from .report import Report
+from .checks.report import Report
+from .checks.splits import Checked, check_own_data, check_sources, shuffled
+from .formats.layout import LAYOUTS, find_sources, source_at
 from .samples import Record, Sample, Source
 
 logger = logging.getLogger(__name__)

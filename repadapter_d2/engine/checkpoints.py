@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..files import serialised, write_atomically
+from ..modeling.detector import build_detector
 from ..pretrained import read_file
 from .configuration import stored_config
-from .model import build_detector
 from .planning import as_builtins, fit_to_machine
 
 FORMAT = 1

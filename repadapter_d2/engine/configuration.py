@@ -4,14 +4,14 @@ import ast
 import contextlib
 import difflib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from detectron2.config import CfgNode
 
-from ..config import default_config
+from ..config import assign, default_config, flatten
 from ..errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -118,19 +118,3 @@ def typed(source: Any, key: str, value: Any, defaults: dict[str, Any]) -> Any:
     if type(value) in (kind, alike.get(kind)):
         return kind(value)
     raise UserError(f"{source} sets {key} to {value!r}; it takes a value like {defaults[key]!r}.")
-
-
-def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dotted key and its value."""
-    for key, value in node.items():
-        if isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def assign(cfg: CfgNode, key: str, value: Any) -> None:
-    *parents, leaf = key.split(".")
-    for parent in parents:
-        cfg = cfg[parent]
-    cfg[leaf] = value

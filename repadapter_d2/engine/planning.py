@@ -11,11 +11,11 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 
-from ..backbone import STOCK_BUILDERS, check_resnet
 from ..config import default_config
 from ..errors import UserError
 from ..export.merged import HEAD_NORMS
 from ..methods import build_method
+from ..modeling.builders import STOCK_BUILDERS, check_resnet
 from .configuration import FROM_WEIGHTS, assign, flatten
 
 logger = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from detectron2.config import CfgNode
 from detectron2.solver import build_lr_scheduler
 from torch import Tensor, nn
 
-from ..backbone import find_resnet
 from ..errors import UserError
 from ..methods import build_method
+from ..modeling.builders import find_resnet
 
 
 def autocast_dtype(cfg: CfgNode) -> torch.dtype | None:

@@ -16,14 +16,14 @@ from ..data import prepare_data
 from ..errors import UserError
 from ..export import write_export
 from ..files import require_empty
+from ..modeling.detector import build_detector
 from . import planning
+from .calibration import recalibrate
 from .checkpoints import Checkpoint, RunFolder
 from .configuration import load_config
 from .loader import training_batches
 from .logs import log_file
-from .model import build_detector
 from .scoring import score
-from .statistics import recalibrate
 
 logger = logging.getLogger(__name__)
 

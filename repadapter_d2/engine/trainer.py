@@ -13,10 +13,10 @@ from fvcore.nn.precise_bn import get_bn_modules
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import UserError
-from ..report import pretrained_scales
+from ..evaluation.curves import pretrained_scales
+from .calibration import recalibrate
 from .checkpoints import Checkpoint
 from .solver import Solver
-from .statistics import recalibrate
 
 
 class Diverged(UserError):

@@ -14,15 +14,15 @@ from .. import pretrained
 from ..data import prepare_data
 from ..errors import UserError
 from ..evaluation import build_evaluator
+from ..evaluation.curves import draw_report
 from ..export import merged_file
 from ..files import write_atomically, write_json
-from ..report import draw_report
+from ..modeling.detector import build_detector, describe, trainable_parameters
 from . import planning
 from .checkpoints import FORMAT, Checkpoint, RunFolder
 from .hooks import Milestones, Progress, StopSignals
 from .loader import training_batches
 from .logs import LogFile, log_file
-from .model import build_detector, describe, trainable_parameters
 from .trainer import Trainer
 
 logger = logging.getLogger(__name__)

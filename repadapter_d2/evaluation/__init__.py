@@ -6,10 +6,10 @@ from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator
 
-from .cityscapes import CityscapesEvaluator
-from .coco import CocoEvaluator
+from .ap_cityscapes import CityscapesEvaluator
+from .ap_coco import CocoEvaluator
+from .ap_voc import VocEvaluator
 from .scores import format_scores
-from .voc import VocEvaluator
 
 __all__ = ["build_evaluator", "format_scores"]
 

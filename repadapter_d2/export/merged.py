@@ -12,10 +12,10 @@ from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import build_model
 from torch import Tensor
 
-from ..backbone import BATCH_NORMS, STOCK_BUILDERS, find_resnet
 from ..errors import UserError
 from ..files import serialised, write_atomically, write_json
 from ..methods import build_method
+from ..modeling.builders import BATCH_NORMS, STOCK_BUILDERS, find_resnet
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
-from ..backbone import find_resnet
 from ..errors import UserError
 from ..files import serialised, write_atomically, write_json
 from ..methods import build_method
+from ..modeling.builders import find_resnet
 from .merged import checked_error, record
 
 RENAMES = [

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .cpu_conv import convolve
 from .moments import from_input_moments, moments_pay, weighted_sum
 from .norms import is_synced, normalise_synced, stored_affine
 
@@ -27,7 +26,7 @@ class ConvNorm(nn.Conv2d):
         self.norm: Any = norm
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(convolve(self, x, self.weight, None))
+        return self.norm(super().forward(x))
 
 
 class RepAdapterConv2d(ConvNorm):
@@ -70,14 +69,14 @@ class RepAdapterConv2d(ConvNorm):
     def forward(self, x: Tensor) -> Tensor:
         batch = [uses_batch_statistics(norm) for norm in (self.norm, self.tuned.norm)]
         if self.fuse and not any(batch):
-            return convolve(self, x, *self.merged(self.weight.dtype))
+            return self._conv_forward(x, *self.merged(self.weight.dtype))
         # PreciseBN runs without gradients and hooks each BN's forward, which fusing would skip.
         if self.fuse and all(batch) and torch.is_grad_enabled():
             if moments_pay(self, x):
                 return from_input_moments(self, x)
             if is_synced(self.norm):
                 # One all-reduce, of the same shape as above: ranks may take different paths.
-                both = torch.cat([convolve(self, x, b.weight, None) for b in (self, self.tuned)], 1)
+                both = torch.cat([nn.Conv2d.forward(b, x) for b in (self, self.tuned)], 1)
                 return torch.add(*normalise_synced([self.norm, self.tuned.norm], both).chunk(2, 1))
         return self.two_branches(x)
 

@@ -11,8 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .cpu_conv import pixel_rows
 from .norms import at_least_float32, batch_affine
+
+
+def pixel_rows(x: Tensor) -> Tensor:
+    """(N, C, H, W) as (NHW, C). A view when x is channels_last."""
+    return x.permute(0, 2, 3, 1).reshape(-1, x.shape[1])
 
 
 def weighted_sum(frozen: Tensor, delta: Tensor, tuned: Tensor, zeta: Tensor) -> Tensor:

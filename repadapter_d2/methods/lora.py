@@ -7,7 +7,6 @@ from detectron2.modeling import ResNet
 from torch import Tensor, nn
 
 from ..layers.block import ConvNorm
-from ..layers.cpu_conv import convolve
 from .base import Method, replace_layers
 
 
@@ -28,7 +27,7 @@ class LoraConv2d(ConvNorm):
         return self.weight + self.scale * update.view_as(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(convolve(self, x, self.kernel(self.weight.dtype), None))
+        return self.norm(self._conv_forward(x, self.kernel(self.weight.dtype), None))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         if prefix + "weight" in state_dict:

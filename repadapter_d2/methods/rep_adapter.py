@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ..layers import FixedBatchNorm2d, RepAdapterConv2d, SyncedBatchNorm2d
 from ..layers.block import ConvNorm, conv_settings
-from ..layers.cpu_conv import convolve
 from .base import Method, replace_layers
 
 NORM_CLASSES = {"BN": nn.BatchNorm2d, "FrozenBN": FixedBatchNorm2d}
@@ -28,7 +27,7 @@ class SharedNormConv2d(ConvNorm):
         return self.weight.to(dtype).lerp(self.tuned.weight.to(dtype), self.share)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(convolve(self, x, self.kernel(self.weight.dtype), None))
+        return self.norm(self._conv_forward(x, self.kernel(self.weight.dtype), None))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         if prefix + "weight" in state_dict:

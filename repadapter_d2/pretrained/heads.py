@@ -8,7 +8,7 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
-from .statistics import EPS
+from .rescaling import EPS
 from .weights import Weights
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from detectron2.modeling import ResNet
 from torch import Tensor, nn
 
 from .heads import load_heads
-from .preprocessing import is_mirrored
-from .statistics import is_folded, reestimate, rescale_filters
+from .matching import is_mirrored
+from .rescaling import is_folded, reestimate, rescale_filters
 from .trunk import plain_resnet
 from .weights import Weights
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from ..errors import UserError
 from .origin import read_origin
 from .preprocessing import Preprocessing
+from .rescaling import EPS
 from .search import Candidate, choose_trunk, flatten
-from .statistics import EPS
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import torch
 
 from repadapter_d2.cli import main
 from repadapter_d2.engine import Checkpoint, RunFolder, load_config, training
-from repadapter_d2.engine.model import build_detector
 from repadapter_d2.export.merged import stock_config, stock_detector, stock_settings
+from repadapter_d2.modeling.detector import build_detector
 from repadapter_d2.pretrained import load_weights
 
 from ..data.cityscapes_frames import write_cityscapes

@@ -7,7 +7,7 @@ import torch
 from detectron2.utils import comm
 
 from repadapter_d2.engine import launch, load_config, train, training
-from repadapter_d2.engine.model import Float32SyncBatchNorm
+from repadapter_d2.modeling.detector import Float32SyncBatchNorm
 
 from ..threads import assert_ended, threads
 

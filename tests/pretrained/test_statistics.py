@@ -12,7 +12,7 @@ from torch.nn import functional
 from repadapter_d2.backbone import build_repadapter_resnet_fpn_backbone
 from repadapter_d2.engine.launch import process_group
 from repadapter_d2.pretrained import find_weights, load_weights, set_preprocessing
-from repadapter_d2.pretrained.statistics import reestimate, rescale_filters
+from repadapter_d2.pretrained.rescaling import reestimate, rescale_filters
 
 from .support import C4, config, narrow_config, narrow_detector, no_batches, relative_error
 

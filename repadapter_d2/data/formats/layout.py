@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import UserError
-from .finder import walk
+from ...errors import UserError
+from ..samples import Source
+from .lookup import walk
 from .parsing import read_json
-from .samples import Source
 
 SPLIT_WORDS = {"train": "train", "training": "train", "trainval": "train"}
 SPLIT_WORDS |= {"val": "val", "valid": "val", "validation": "val"}

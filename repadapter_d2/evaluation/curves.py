@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from .files import write_atomically
-from .layers import RepAdapterConv2d
-from .layers.norms import stored_affine
+from ..files import write_atomically
+from ..layers import RepAdapterConv2d
+from ..layers.norms import stored_affine
 
 
 def blocks(model: nn.Module) -> dict[str, RepAdapterConv2d]:

@@ -5,18 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import UserError
-from .cityscapes import read_cityscapes
+from ...errors import UserError
+from ..findings import Findings
+from ..formats import READERS
+from ..images import IMAGE_SUFFIXES
+from ..samples import Sample, Source, Split
+from .box_format import check_box_format
 from .classes import settle_classes, warn_of_classes
-from .coco import read_coco
-from .finder import IMAGE_SUFFIXES
-from .findings import Findings
-from .images import check_images
+from .decoding import check_images
 from .objects import check_objects
-from .samples import Sample, Source, Split
-from .voc import read_voc
-
-READERS = {"coco": read_coco, "voc": read_voc, "cityscapes": read_cityscapes}
 
 
 @dataclass
@@ -38,6 +35,8 @@ def check_sources(
     check_images([sample for split in splits.values() for sample in split.samples], findings)
     for split in splits.values():
         _check_repeated_images(split, findings)
+        if split.source.format == "coco":
+            check_box_format(split, findings)
         check_objects(split, masks, findings)
     if official and not classes:
         classes = list(dict.fromkeys(c for split in splits.values() for c in split.listed_classes))

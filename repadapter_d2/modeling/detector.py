@@ -4,27 +4,16 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.layers import Conv2d, NaiveSyncBatchNorm
+from detectron2.layers import NaiveSyncBatchNorm
 from detectron2.layers import ROIAlign as StockROIAlign
 from detectron2.modeling import build_model
-from detectron2.modeling.poolers import ROIPooler
 from fvcore.nn.precise_bn import get_bn_modules
 
-from ..backbone import find_resnet
-from ..layers.cpu_conv import convolve
 from ..layers.norms import at_least_float32
-from ..layers.roi_align import ROIAlign
-from ..layers.sparse_conv import SparseGradientConv
 from ..methods.base import conv_layers
-
-
-class FasterConv2d(Conv2d):
-    """Detectron2's layer, with the weight gradient of `convolve`."""
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = convolve(self, x, self.weight, self.bias)
-        x = x if self.norm is None else self.norm(x)
-        return x if self.activation is None else self.activation(x)
+from .builders import find_resnet
+from .roi_align import ROIAlign
+from .sparse_conv import SparseGradientConv
 
 
 class Float32SyncBatchNorm(NaiveSyncBatchNorm):
@@ -34,24 +23,21 @@ class Float32SyncBatchNorm(NaiveSyncBatchNorm):
         return super().forward(at_least_float32(x)).to(x.dtype)
 
 
-SUBCLASSES = {Conv2d: FasterConv2d, NaiveSyncBatchNorm: Float32SyncBatchNorm}
-
-
 def build_detector(cfg: CfgNode) -> Any:
     model = build_model(cfg).to(memory_format=torch.channels_last)
-    for pooler in [module for module in model.modules() if isinstance(module, ROIPooler)]:
-        for level, stock in enumerate(pooler.level_poolers):
-            if isinstance(stock, StockROIAlign) and stock.aligned:
-                size = stock.output_size[0]
-                pooler.level_poolers[level] = ROIAlign(
-                    size, stock.spatial_scale, stock.sampling_ratio
-                )
-    for module in model.modules():
-        if type(module) in SUBCLASSES:  # In place: the FPN and heads keep their own lists.
-            module.__class__ = SUBCLASSES[type(module)]
+    on_cpu, kernels = cfg.MODEL.DEVICE == "cpu", cfg.MODEL.CPU_KERNELS
+    for name, part in list(model.named_modules()):
+        if isinstance(part, StockROIAlign) and part.aligned:
+            settings = part.output_size[0], part.spatial_scale, part.sampling_ratio
+            model.set_submodule(name, ROIAlign(*settings, kernels))
+        # PyTorch's SyncBatchNorm needs CUDA.
+        elif type(part) is NaiveSyncBatchNorm or (on_cpu and type(part) is torch.nn.SyncBatchNorm):
+            mode = getattr(part, "_stats_mode", "N")
+            norm = Float32SyncBatchNorm(part.num_features, stats_mode=mode)
+            model.set_submodule(name, norm.to(model.device))
     rpn = cfg.MODEL.RPN
     # On CPU only: finding the pixels would make a GPU wait for the host.
-    if cfg.MODEL.DEVICE == "cpu" and rpn.HEAD_NAME == "StandardRPNHead" and len(rpn.CONV_DIMS) == 1:
+    if on_cpu and kernels and rpn.HEAD_NAME == "StandardRPNHead" and len(rpn.CONV_DIMS) == 1:
         head = model.proposal_generator.rpn_head
         head.conv = SparseGradientConv(head.conv)
     return model

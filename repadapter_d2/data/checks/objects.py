@@ -1,8 +1,8 @@
 """Repair or refuse the objects of one split, whatever format they came from."""
 
-from .findings import Findings
-from .masks import repair_mask
-from .samples import Label, Sample, Split
+from ..findings import Findings
+from ..masks import repair_mask
+from ..samples import Label, Sample, Split
 
 # Tools disagree on whether pixels count from 0 or 1. That much is clipped without a word.
 EDGE_TOLERANCE = 1.0

@@ -9,10 +9,10 @@ import numpy as np
 from detectron2.structures import Instances
 from PIL import Image
 
-from ..data.cityscapes import CLASSES
+from ..data.formats.cityscapes import CLASSES
 from ..data.samples import Record
 from ..errors import UserError
-from .base import Evaluator
+from .protocol import Evaluator
 from .scores import OVERLAPS, Scores, summarise
 
 LABEL_IDS = {name: label_id for label_id, name in CLASSES.items()}

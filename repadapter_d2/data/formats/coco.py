@@ -5,13 +5,11 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from .box_format import check_box_format
-from .finder import Finder
-from .findings import Findings
-from .images import pick_image
-from .masks import mask_extent
+from ..findings import Findings
+from ..masks import mask_extent
+from ..samples import Label, Sample, Source, Split
+from .lookup import Finder, pick_image
 from .parsing import flag, listed_size, number, read_json, text
-from .samples import Label, Sample, Source, Split
 
 SECTIONS = ("images", "annotations", "categories")
 BAD_ENTRY = "Entries that cannot be read"
@@ -30,9 +28,7 @@ def read_coco(source: Source, findings: Findings) -> Split:
     names, samples = reader.categories(), reader.images()
     reader.attach_annotations(names, samples)
     by_id = sorted(names, key=lambda key: (len(key), key))  # numeric order for whole numbers
-    split = Split(source, list(samples.values()), [names[key] for key in by_id])
-    check_box_format(split, findings)
-    return split
+    return Split(source, list(samples.values()), [names[key] for key in by_id])
 
 
 class _Reader:

@@ -5,12 +5,12 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from .finder import IMAGE_SUFFIXES, Finder, walk
-from .findings import Findings
-from .images import pick_image
+from ..findings import Findings
+from ..images import IMAGE_SUFFIXES
+from ..samples import Label, Sample, Source, Split
 from .layout import voc_root
+from .lookup import Finder, pick_image, walk
 from .parsing import MAX_LIST_BYTES, MAX_XML_BYTES, flag, listed_size, number, read_bytes, text
-from .samples import Label, Sample, Source, Split
 
 BAD_FILE = "Label files that cannot be read"
 

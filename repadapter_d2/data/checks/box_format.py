@@ -5,9 +5,9 @@ No single box can tell, so the whole file votes.
 
 import math
 
-from .findings import Findings
-from .masks import mask_extent
-from .samples import Label, Sample, Split
+from ..findings import Findings
+from ..masks import mask_extent
+from ..samples import Label, Sample, Split
 
 # A format is the same throughout a file, so an even spread of its boxes is enough.
 MAX_VOTERS = 2000

@@ -5,23 +5,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
-from .cpu_conv import pixel_rows
-from .norms import at_least_float32
+from ..layers.moments import pixel_rows
+from ..layers.norms import at_least_float32
 
 
 class ROIAlign(nn.Module):
     """torchvision's aligned ROIAlign, in at least float32 whatever the features' type."""
 
-    def __init__(self, size: int, scale: float, sampling_ratio: int) -> None:
+    def __init__(
+        self, size: int, scale: float, sampling_ratio: int, cpu_kernel: bool = True
+    ) -> None:
         super().__init__()
         self.size, self.scale, self.sampling_ratio = size, scale, sampling_ratio
+        self.cpu_kernel = cpu_kernel
 
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
         """(N, C, H, W) and (R, 5) rows of image index, x0, y0, x1, y1 give (R, C, size, size)."""
         if not len(rois):
             return features[:0, :, :1, :1].expand(-1, -1, self.size, self.size)
         wide = at_least_float32(features)
-        pool = weighted_rows if features.is_cpu else roi_align_aligned
+        pool = weighted_rows if self.cpu_kernel and features.is_cpu else roi_align_aligned
         with torch.autocast(features.device.type, enabled=False):
             pooled = pool(wide, rois.to(wide.dtype), self.size, self.scale, self.sampling_ratio)
         return pooled.to(features.dtype)

@@ -7,10 +7,10 @@ from typing import Any
 
 from tabulate import tabulate
 
-from ..config import default_config
-from ..errors import UserError
-from .check import Checked, check_own_data
-from .layout import LAYOUTS, find_sources
+from ...config import default_config
+from ...errors import UserError
+from ..formats.layout import LAYOUTS, find_sources
+from .splits import Checked, check_own_data
 
 
 @dataclass

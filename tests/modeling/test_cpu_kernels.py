@@ -2,13 +2,11 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torchvision.ops import roi_align
 
-from repadapter_d2.layers.cpu_conv import Conv3x3
-from repadapter_d2.layers.roi_align import ROIAlign
-from repadapter_d2.layers.sparse_conv import SparseGradientConv
+from repadapter_d2.modeling.roi_align import ROIAlign
+from repadapter_d2.modeling.sparse_conv import SparseGradientConv
 
 from ..support import assert_close
 
@@ -63,12 +61,3 @@ def test_sparse_backward_matches_the_dense_one(seed):
     expected = conv(x).relu()
     d_y = torch.randn_like(expected) * (torch.rand_like(expected) < draw.choice([0, 0.02, 1]))
     assert_same_with_gradients(SparseGradientConv(conv)(x), expected, [x, *conv.parameters()], d_y)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_weight_gradient_by_matrix_products(seed):
-    x, draw = random_map(seed)
-    kernel, bias = nn.Conv2d(3, 5, 3).double().parameters()
-    stride = (draw.randint(1, 2), draw.randint(1, 2))
-    actual, expected = Conv3x3.apply(x, kernel, bias, stride), F.conv2d(x, kernel, bias, stride, 1)
-    assert_same_with_gradients(actual, expected, [x, kernel, bias])

@@ -15,7 +15,7 @@ from pycocotools.cocoeval import COCOeval
 
 from ..data.masks import to_rle
 from ..data.samples import Record
-from .base import Evaluator
+from .protocol import Evaluator
 from .scores import Scores, percent, summarise
 
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .findings import Findings
-from .images import map_with_progress, open_image
-from .masks import mask_extent
-from .samples import Label, Sample, Source, Split
+from ..findings import Findings
+from ..images import map_with_progress, open_image
+from ..masks import mask_extent
+from ..samples import Label, Sample, Source, Split
 
 # The label ids that the instance benchmark scores.
 CLASSES = {24: "person", 25: "rider", 26: "car", 27: "truck", 28: "bus"}

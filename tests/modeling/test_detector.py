@@ -6,7 +6,7 @@ from detectron2.utils.events import EventStorage
 from repadapter_d2.data import prepare_data
 from repadapter_d2.engine import Checkpoint, solver, training
 from repadapter_d2.engine.loader import training_batches
-from repadapter_d2.engine.model import build_detector
+from repadapter_d2.modeling.detector import build_detector
 
 from ..support import assert_close, tiny_config
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm")
+from ..findings import Findings
+from ..samples import Sample
 
 
 def fold(name: str) -> str:
@@ -61,3 +62,16 @@ class Finder:
         names = [name for each in wanted for name in self._listings[folder].get(fold(each), [])]
         exact = [name for name in names if name in wanted]
         return [Path(os.path.normpath(folder / name)) for name in exact or names]
+
+
+def pick_image(
+    sample: Sample, found: list[Path], finder: Finder, findings: Findings
+) -> Path | None:
+    if len(found) == 1:
+        return found[0]
+    if found:
+        names = ", ".join(path.name for path in found)
+        findings.refuse("Names that fit several images", f"{sample.where()}: {names}")
+    else:
+        findings.refuse(f"Missing images (first looked for in {finder.folders[0]})", sample.where())
+    return None

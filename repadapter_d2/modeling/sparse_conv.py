@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from ..layers.moments import pixel_rows
+
 
 class SparseGradientConv(nn.Module):
     """Takes over a 3x3 convolution and its ReLU whose output is mostly left out of the loss.
@@ -45,6 +47,8 @@ class _ConvReLU(torch.autograd.Function):
         patches = (x.permute(0, 2, 3, 1)[windows] * inside).to(weight.dtype)
         d_weight = torch.einsum("ko,khwi->oihw", d_out, patches)
         d_patches = torch.einsum("ko,oihw->khwi", d_out, weight) * inside
-        d_x = torch.zeros_like(x)
-        d_x.permute(0, 2, 3, 1).index_put_(windows, d_patches.to(x.dtype), accumulate=True)
+        # Not index_put_, whose threads add overlapping windows in any order.
+        pixels = (windows[0] * x.shape[2] + inner_rows) * x.shape[3] + inner_columns
+        d_x = torch.zeros_like(x, memory_format=torch.channels_last)
+        pixel_rows(d_x).index_add_(0, pixels.flatten(), d_patches.flatten(0, 2).to(x.dtype))
         return d_x, d_weight, d_out.sum(0)

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from .finder import fold
-from .findings import Findings
-from .samples import Split
+from ..findings import Findings
+from ..formats.lookup import fold
+from ..samples import Split
 
 
 def settle_classes(splits: list[Split], fixed: Sequence[str], findings: Findings) -> list[str]:

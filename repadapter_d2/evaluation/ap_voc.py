@@ -8,7 +8,7 @@ from detectron2.evaluation.pascal_voc_evaluation import voc_ap
 from detectron2.structures import Boxes, Instances, pairwise_iou
 
 from ..data.samples import Record
-from .base import Evaluator
+from .protocol import Evaluator
 from .scores import OVERLAPS, Scores, summarise
 
 HIT, MISS, IGNORED = 1, 0, -1

@@ -1,0 +1,1 @@
+"""The registered builders, and the detector as it is trained."""

@@ -1,0 +1,66 @@
+"""The registered backbone builders: Detectron2's own, adapted by MODEL.TRANSFER.METHOD."""
+
+import logging
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import BACKBONE_REGISTRY, Backbone, ResNet
+
+from ..errors import UserError
+from ..methods import build_method
+
+logger = logging.getLogger(__name__)
+
+STOCK_BUILDERS = {
+    "build_repadapter_resnet_backbone": "build_resnet_backbone",
+    "build_repadapter_resnet_fpn_backbone": "build_resnet_fpn_backbone",
+}
+BATCH_NORMS = ("BN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N", "FrozenBN")
+
+
+@BACKBONE_REGISTRY.register()
+def build_repadapter_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
+    if cfg.MODEL.ROI_HEADS.NAME == "Res5ROIHeads" and "res5" not in cfg.MODEL.RESNETS.OUT_FEATURES:
+        logger.warning("C4's res5 is part of the ROI head: it is fine-tuned, not adapted.")
+    return _build("build_resnet_backbone", cfg, input_shape)
+
+
+@BACKBONE_REGISTRY.register()
+def build_repadapter_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
+    return _build("build_resnet_fpn_backbone", cfg, input_shape)
+
+
+def _build(stock_builder: str, cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
+    check_resnet(cfg)
+    backbone = BACKBONE_REGISTRY.get(stock_builder)(cfg, input_shape)
+    build_method(cfg).adapt(find_resnet(backbone)[1])
+    return backbone.to(memory_format=torch.channels_last)
+
+
+def check_resnet(cfg: CfgNode) -> None:
+    """Refuse a ResNet that cannot be built, adapted or merged."""
+    resnet = cfg.MODEL.RESNETS
+    if any(resnet.DEFORM_ON_PER_STAGE):
+        raise UserError(
+            "MODEL.RESNETS.DEFORM_ON_PER_STAGE: deformable convolutions cannot be adapted."
+        )
+    if resnet.NORM not in BATCH_NORMS:
+        name = "GroupNorm (GN)" if resnet.NORM == "GN" else repr(resnet.NORM)
+        raise UserError(
+            f"MODEL.RESNETS.NORM: {name} cannot be folded into a convolution. "
+            "Use BN, SyncBN, naiveSyncBN or FrozenBN."
+        )
+    if resnet.DEPTH not in (18, 34, 50, 101, 152):
+        raise UserError(f"MODEL.RESNETS.DEPTH is {resnet.DEPTH}; use 18, 34, 50, 101 or 152.")
+    basic = (resnet.RES2_OUT_CHANNELS, resnet.NUM_GROUPS, resnet.RES5_DILATION) == (64, 1, 1)
+    if resnet.DEPTH < 50 and not basic:
+        raise UserError(
+            f"Detectron2's ResNet-{resnet.DEPTH} needs MODEL.RESNETS.RES2_OUT_CHANNELS 64, "
+            "NUM_GROUPS 1 and RES5_DILATION 1."
+        )
+
+
+def find_resnet(model: torch.nn.Module) -> tuple[str, ResNet]:
+    """The ResNet inside a detector or backbone, and its path there."""
+    return next((name, child) for name, child in model.named_modules() if isinstance(child, ResNet))
