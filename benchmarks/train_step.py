@@ -2,14 +2,14 @@
 
     DETECTRON2_DATASETS=DIR python benchmarks/train_step.py [--json] [KEY VALUE ...]
 
-The four models take turns on the same batches of coco_2017_train, or of generated scenes where
+The five models take turns on the same batches of coco_2017_train, or of generated scenes where
 that is absent. They start from the same weights and a rate of 0 keeps them there, so they see the
 same proposals. Each ratio is the median over the rounds.
 """
 
 import os
 
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As the command line does, here for all four.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As the command line does, here for all five.
 
 import argparse
 import json
@@ -25,19 +25,22 @@ from detectron2.solver import build_optimizer
 from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventStorage
 
+from repadapter_d2.config import stock_config
 from repadapter_d2.data import prepare_data
-from repadapter_d2.engine import console_log, load_config, planning
-from repadapter_d2.engine.loader import training_batches
+from repadapter_d2.data.batches import Batches
+from repadapter_d2.engine import console_log, load_config
 from repadapter_d2.engine.solver import Solver, autocast_dtype
-from repadapter_d2.engine.training import starting_weights
-from repadapter_d2.export.merged import merged_file, stock_config, stock_detector, stock_settings
 from repadapter_d2.modeling.detector import build_detector
+from repadapter_d2.plan import machine
+from repadapter_d2.plan.decide import starting_weights
 from repadapter_d2.pretrained import load_weights
+from repadapter_d2.runs.stock import merged_file, stock_settings
 from repadapter_d2.scenes import write_scenes
 
 OURS = {
     "finetune": ["MODEL.TRANSFER.METHOD", "finetune"],
     "two_branches": ["MODEL.TRANSFER.REP_ADAPTER.FUSE", False],
+    "stock_kernels": ["MODEL.CPU_KERNELS", False],
     "tuned": [],
 }
 
@@ -79,7 +82,9 @@ def inference_steps(cfg, stock, tuned):
     deployed = changed(stock_config(stock_settings(cfg)), ["MODEL.DEVICE", cfg.MODEL.DEVICE])
     plain = changed(cfg, OURS["finetune"])
     states = {"stock": merged_file(stock, plain), "merged": merged_file(tuned, cfg)}
-    models = {name: stock_detector(deployed, state["model"]) for name, state in states.items()}
+    models = {name: build_model(deployed).eval() for name in states}
+    for name, model in models.items():
+        model.load_state_dict(states[name]["model"])
     return {name: torch.no_grad()(model.inference) for name, model in models.items()}
 
 
@@ -110,11 +115,11 @@ def measure(args, scratch):
         write_scenes(scratch, train=16, val=1, size=args.size)
     config = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml"
     cfg = load_config(config, overrides, None if has_coco else scratch)
-    planning.fit_to_machine(cfg)
+    machine.fit_to_machine(cfg)
     weights = starting_weights(cfg)
     prepare_data(cfg)
     seed_all_rng(0)
-    with training_batches(cfg) as stream:
+    with Batches(cfg).stream("training") as stream:
         batches = [next(stream) for _ in range(args.rounds + 1)]
     steps, stock, tuned = training_steps(cfg, weights)
     seconds = take_turns(steps, batches)
@@ -128,6 +133,7 @@ def measure(args, scratch):
         "finetune_vs_stock": ratio(seconds["finetune"], seconds["stock"]),
         "two_branches_vs_stock": ratio(seconds["two_branches"], seconds["stock"]),
         "two_branches_vs_same_settings": ratio(seconds["two_branches"], seconds["finetune"]),
+        "vs_stock_kernels": ratio(seconds["tuned"], seconds["stock_kernels"]),
     }
     if args.inference:
         seconds = take_turns(inference_steps(cfg, stock, tuned), batches)

@@ -1,18 +1,19 @@
-"""Rep-Adapter transfer learning for Detectron2.
+"""Rep-Adapter transfer learning for Detectron2. docs/api.md says what is public.
 
 Detectron2 is imported on first use, so that `repadapter_d2.layers` needs only PyTorch.
 """
 
+import pkgutil
 from typing import Any
 
 from .errors import UserError
 
-__all__ = ["UserError", "add_repadapter_config"]
+_ON_FIRST_USE = {"train": "api", "Run": "api", "add_repadapter_config": "modeling.builders"}
+
+__all__ = ["Run", "UserError", "add_repadapter_config", "train"]
 
 
-def add_repadapter_config(cfg: Any) -> None:
-    """Add this package's keys to a Detectron2 config and register its backbone builders."""
-    from . import config
-    from .modeling import builders  # noqa: F401  (importing them registers them)
-
-    config.add_keys(cfg)
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"{__name__}.{_ON_FIRST_USE[name]}:{name}")

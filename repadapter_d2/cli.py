@@ -1,16 +1,17 @@
 """The command line: arguments in, messages and an exit status out."""
 
 import argparse
+import contextlib
 import functools
 import importlib.util
 import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .errors import UserError
+from .errors import Interrupted, UserError
 
 NO_DETECTRON2 = (
     "Detectron2 is not installed: run `make env` in this project's checkout, or "
@@ -95,15 +96,12 @@ def train(args: argparse.Namespace) -> None:
     """Train or score Faster or Mask R-CNN."""
     import torch
 
-    from . import engine
+    from .engine import launch, load_config
 
-    cfg = engine.load_config(args.config_file, args.overrides, args.data)
-    job: Any = functools.partial(engine.train, cfg, args.resume)
-    if args.eval_only:
-        named = "MODEL.WEIGHTS" in args.overrides[::2] and not args.resume
-        job = functools.partial(engine.evaluate, cfg, cfg.MODEL.WEIGHTS if named else "")
-    engine.launch(
-        job,
+    cfg = load_config(args.config_file, args.overrides, args.data)
+    named = "MODEL.WEIGHTS" in args.overrides[::2] and not args.resume
+    launch(
+        functools.partial(on_each_rank, cfg, args.resume, args.eval_only, named),
         cuda=torch.cuda.is_available() and cfg.MODEL.DEVICE != "cpu",
         devices=args.num_gpus,
         machines=args.num_machines,
@@ -112,16 +110,40 @@ def train(args: argparse.Namespace) -> None:
     )
 
 
+def on_each_rank(cfg: Any, resume: bool, eval_only: bool, named_weights: bool) -> None:
+    from . import api
+
+    with own_process():
+        if eval_only:
+            api.score_config(cfg, cfg.MODEL.WEIGHTS if named_weights else "")
+        else:
+            api.train(cfg, resume=resume)
+
+
+@contextlib.contextmanager
+def own_process() -> Iterator[None]:
+    """The settings that only a command may make, since they hold for the whole process."""
+    import torch
+
+    torch.set_flush_denormal(True)  # Before PyTorch starts its threads, which inherit it.
+    logging.captureWarnings(True)
+    try:
+        yield
+    finally:
+        logging.captureWarnings(False)
+        torch.set_flush_denormal(False)
+
+
 def export(args: argparse.Namespace) -> None:
     """Merge a checkpoint, verify the result and write it for deployment."""
-    from . import engine
+    from .export import export as write
 
-    print(f"Wrote {engine.export(args.source, args.format, args.output, args.config_file)}")
+    print(f"Wrote {write(args.source, args.format, args.output, args.config_file)}")
 
 
 def predict(args: argparse.Namespace) -> None:
     """Draw a trained model's detections, and write them as COCO results."""
-    from .predict import predict_files
+    from .inference.pictures import predict_files
 
     predict_files(args.source, args.images, args.output, args.threshold)
 
@@ -167,10 +189,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     # PyTorch's huge pages: otherwise a CPU step spends much of its time in page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    from .engine import Interrupted, console_log
+    from .logs import console_log
 
     try:
-        with console_log(logging.ERROR if args.run is check else logging.INFO):
+        with own_process(), console_log(logging.ERROR if args.run is check else logging.INFO):
             args.run(args)
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

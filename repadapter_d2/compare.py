@@ -1,7 +1,6 @@
 """Train several methods and seeds on one dataset, and tabulate them."""
 
 import json
-import logging
 import re
 import statistics
 from collections.abc import Sequence
@@ -13,17 +12,16 @@ from detectron2.config import CfgNode
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
-from .engine import RunFolder, load_config, train
-from .engine.configuration import flatten
-from .engine.planning import as_builtins
-from .engine.scoring import headline
-from .engine.trainer import Diverged
-from .errors import UserError
+from .api import train
+from .config import as_builtins, flatten
+from .errors import Diverged, UserError
 from .evaluation.curves import save_figure
+from .evaluation.scores import headline
 from .files import write_atomically, write_json
+from .logs import logger
 from .methods import build_method
-
-logger = logging.getLogger(__name__)
+from .plan.request import load_config
+from .runs.folder import RunFolder
 
 DEFAULT_ROW = "default"
 #: What Detectron2's own configs do to a backbone.
@@ -47,7 +45,8 @@ def compare_methods(
     for row, configs in runs.items():
         for seed in seeds:
             cfg = load_config(config_file, [*overrides, *row_overrides(row), "SEED", seed], data)
-            cfg.OUTPUT_DIR = str(folder / quote(row, safe="=,") / f"seed_{cfg.SEED}")
+            place = folder / quote(row, safe="=,") / f"seed_{cfg.SEED}"
+            cfg = load_config(cfg, ["OUTPUT_DIR", place])
             build_method(cfg)
             refuse_other_settings(cfg)
             configs[cfg.SEED] = cfg

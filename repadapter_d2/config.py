@@ -1,13 +1,10 @@
-"""Every config key that this package adds to Detectron2's."""
+"""Every config key that this package adds to Detectron2's, and access by dotted name."""
 
-import logging
+import json
 from collections.abc import Iterator
 from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
-
-# iopath 0.1.9 logs a harmless traceback at its first use, which Python prints if nothing listens.
-logging.getLogger("iopath").addHandler(logging.NullHandler())
 
 
 def add_keys(cfg: CfgNode) -> None:
@@ -114,5 +111,40 @@ def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
 def assign(cfg: CfgNode, key: str, value: Any) -> None:
     *parents, leaf = key.split(".")
     for parent in parents:
-        cfg = cfg[parent]
+        cfg = cfg.setdefault(parent, CfgNode())
     cfg[leaf] = value
+
+
+def derived(cfg: CfgNode, changes: dict[str, Any]) -> CfgNode:
+    """A frozen copy with some keys changed, for building a variant of a model."""
+    cfg = cfg.clone()
+    for key, value in changes.items():
+        assign(cfg, key, value)
+    cfg.freeze()
+    return cfg
+
+
+def thawed(cfg: CfgNode) -> CfgNode:
+    cfg = cfg.clone()
+    cfg.defrost()
+    return cfg
+
+
+def as_builtins(cfg: CfgNode) -> dict[str, Any]:
+    return json.loads(json.dumps(cfg))
+
+
+def stored_config(*layers: dict[str, Any]) -> CfgNode:
+    """A config from saved settings. Keys that only another Detectron2 version has are dropped."""
+    cfg = default_config()
+    defaults = dict(flatten(cfg))
+    for key, value in (pair for layer in layers for pair in flatten(layer)):
+        if key in defaults:
+            assign(cfg, key, tuple(value) if isinstance(defaults[key], tuple) else value)
+    return cfg
+
+
+def stock_config(settings: dict[str, Any]) -> CfgNode:
+    cfg = get_cfg()
+    cfg.merge_from_other_cfg(CfgNode(settings))
+    return cfg

@@ -2,24 +2,23 @@
 
 import itertools
 import json
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from detectron2.config import get_cfg
-from detectron2.data.detection_utils import read_image
+import yaml
 from detectron2.engine import DefaultPredictor
 from PIL import Image
 
+from .api import train
+from .config import derived, stock_config
+from .data.images import read_rgb
 from .drawing import draw_detections
-from .engine import load_config, train
-from .files import require_empty
-from .predict import save_image
+from .files import require_empty, save_image
+from .logs import logger
+from .plan.request import load_config
 from .scenes import write_scenes
-
-logger = logging.getLogger(__name__)
 
 SIZE = 128
 
@@ -31,7 +30,7 @@ def run_demo(output: str | Path | None = None, overrides: Sequence[Any] = ()) ->
     scenes = folder / "scenes"
     cfg = load_config("custom/demo.yaml", [*overrides, "OUTPUT_DIR", folder], scenes)
     write_scenes(scenes, train=200, val=40, size=SIZE)
-    summary = train(cfg)
+    summary = train(cfg).summary
     picture = folder / "predictions.png"
     save_image(
         stock_predictions(folder / "merged", sorted(scenes.glob("images/val_*"))[:8]), picture
@@ -51,15 +50,13 @@ def run_demo(output: str | Path | None = None, overrides: Sequence[Any] = ()) ->
 
 def stock_predictions(merged: Path, files: list[Path]) -> Image.Image:
     """A sheet, four across, of what Detectron2's own predictor finds."""
-    cfg = get_cfg()
-    cfg.merge_from_file(str(merged / "config.yaml"))
-    cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 0.5
-    predictor = DefaultPredictor(cfg)
+    cfg = stock_config(yaml.safe_load((merged / "config.yaml").read_bytes()))
+    predictor = DefaultPredictor(derived(cfg, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.5}))
     classes = json.loads((merged / "classes.json").read_bytes())
     side = 2 * SIZE
     sheet = Image.new("RGB", (4 * side, 2 * side))
     for index, file in enumerate(files):
-        image = Image.fromarray(read_image(str(file), "RGB")).resize((side, side))
+        image = Image.fromarray(read_rgb(file)).resize((side, side))
         found = predictor(np.array(image)[:, :, ::-1])["instances"]
         sheet.paste(draw_detections(image, found, classes), (index % 4 * side, index // 4 * side))
     return sheet

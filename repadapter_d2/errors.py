@@ -1,5 +1,13 @@
-"""The one error type for what the user can mend."""
+"""The one error type for what the user can mend, and the two ways in which a run ends early."""
 
 
 class UserError(Exception):
     """Names the file or key and the cause. The command line prints it and exits with 2."""
+
+
+class Diverged(UserError):
+    """The loss or the weights stopped being finite."""
+
+
+class Interrupted(Exception):
+    """A signal stopped the job. Its arguments: message, signal."""

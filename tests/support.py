@@ -93,3 +93,15 @@ def assert_close(actual, expected, tolerance):
     """The largest difference, relative to the largest expected value."""
     assert actual.shape == expected.shape
     assert (actual - expected).abs().max() <= tolerance * expected.abs().max().clamp(min=1e-3)
+
+
+def stock_detector(settings, state):
+    """Detectron2's own model, strictly loaded."""
+    from detectron2.config import CfgNode, get_cfg
+    from detectron2.modeling import build_model
+
+    cfg = get_cfg()
+    cfg.merge_from_other_cfg(CfgNode(settings))
+    model = build_model(cfg)
+    model.load_state_dict(state)
+    return model.eval()

@@ -13,9 +13,7 @@ from torch.nn.functional import interpolate
 from repadapter_d2 import UserError
 from repadapter_d2.cli import main
 from repadapter_d2.engine import Checkpoint, export, train
-from repadapter_d2.export import portable, write_export
-from repadapter_d2.export.merged import checked_error
-from repadapter_d2.methods.rep_adapter import RepAdapter
+from repadapter_d2.export import write_export
 
 from .support import ROOT, assert_close, load, python, tiny_config
 
@@ -106,16 +104,6 @@ def test_export_overwrites_nothing(trained, tmp_path):
         assert (run / name).read_bytes() == (trained / name).read_bytes()
 
 
-def test_a_wrong_merge_is_an_error_and_is_not_written(trained, tmp_path, monkeypatch):
-    right = RepAdapter.merge_layer
-    monkeypatch.setattr(
-        RepAdapter, "merge_layer", lambda *args: {k: 1.01 * v for k, v in right(*args).items()}
-    )
-    with pytest.raises(UserError, match="differ"):
-        export(trained, output=tmp_path / "out")
-    assert not list(tmp_path.iterdir())
-
-
 @pytest.mark.parametrize("masks", [True, False])
 def test_onnx_and_torchscript_run_alone_at_any_size(trained, scenes, tmp_path, masks):
     checkpoint = Checkpoint.load(trained / "model_final.pth")
@@ -148,23 +136,9 @@ def test_onnx_and_torchscript_run_alone_at_any_size(trained, scenes, tmp_path, m
             torch.testing.assert_close(rest, wanted_masks, rtol=0, atol=1e-3)
 
 
-def test_an_export_that_moves_boxes_is_refused(trained):
-    checkpoint = Checkpoint.load(trained / "model_final.pth")
-    wrapper = portable.tensor_detector(*checkpoint.detector(), checkpoint.image)
-
-    def shifted(image):
-        boxes, *rest = wrapper(image)
-        return boxes + 0.05, *rest
-
-    with pytest.raises(UserError, match="detections differ"):
-        portable.compare(wrapper.model, shifted, checkpoint.image)
-
-
 def test_torchvision_and_timm_load_the_backbone(scenes, tmp_path):
     real = {"MODEL.WEIGHTS": "hf://timm/resnet50.a1_in1k", "MODEL.RESNETS.RES2_OUT_CHANNELS": 256}
     real |= {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64, "MODEL.RESNETS.WIDTH_PER_GROUP": 64}
-    # Statistics from four tiny images would amplify float32 rounding to the bound below.
-    real |= {"MODEL.RESNETS.NORM": "FrozenBN", "SOLVER.BASE_LR": 1e-4}
     train(tiny_config(scenes, tmp_path, real | {"SOLVER.MAX_ITER": 2, "SOLVER.WARMUP_ITERS": 0}))
     state = load(export(tmp_path, "torchvision") / "backbone.pth")
     x = torch.randn(1, 3, 64, 64)
@@ -179,15 +153,3 @@ def test_torchvision_and_timm_load_the_backbone(scenes, tmp_path):
 def test_torchvision_is_refused_with_the_stride_in_the_1x1(trained, tmp_path):
     with pytest.raises(UserError, match="stride in the 1x1"):
         export(trained, "torchvision", tmp_path)
-
-
-def test_amplified_rounding_is_no_mismatch_but_a_real_error_there_is():
-    class Chaotic(torch.nn.Module):
-        def forward(self, x):
-            return {"y": (x * 12345.678).sin()}
-
-    x = torch.rand(1000) + 1
-    exact = Chaotic()(x.double())["y"]
-    assert 1e-4 < checked_error({"y": exact}, Chaotic(), x) < 1e-2
-    with pytest.raises(UserError, match="differ"):
-        checked_error({"y": exact * 1.1}, Chaotic(), x)

@@ -1,6 +1,5 @@
 """The command line, the wheel and the layout."""
 
-import ast
 import json
 import os
 import shutil
@@ -13,10 +12,6 @@ from PIL import Image
 from repadapter_d2.cli import main
 
 from .support import NARROW, ROOT, python, words
-
-#: A module may import only from those after it.
-ORDER = "__main__ cli demo compare predict engine export evaluation data pretrained __init__ "
-ORDER += "backbone modeling methods config layers scenes drawing files errors"
 
 
 @pytest.mark.parametrize("command", ["train", "export", "predict", "check", "compare", "demo"])
@@ -57,16 +52,3 @@ def test_an_installed_wheel_runs_the_demo_from_its_own_configs(tmp_path):
     )
     assert printed.endswith("output/demo/merged\n")
     assert Image.open(tmp_path / "output/demo/predictions.png").size == (1024, 512)
-
-
-def test_imports_point_down():
-    order, upward = ORDER.split(), []
-    for path in (ROOT / "repadapter_d2").rglob("*.py"):
-        parts = path.relative_to(ROOT / "repadapter_d2").with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                targets = (
-                    [node.module.split(".")[0]] if node.module else [a.name for a in node.names]
-                )
-                upward += [(parts, t) for t in targets if order.index(t) <= order.index(parts[0])]
-    assert upward == []

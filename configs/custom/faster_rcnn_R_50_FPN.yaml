@@ -6,5 +6,5 @@ INPUT:
   MIN_SIZE_TRAIN: [640, 672, 704, 736, 768, 800]
 SOLVER:
   BASE_LR: 0.00025  # A quarter of ResNet-18's, for heads four times as wide.
-  EPOCHS: 24
+  EPOCHS: 24.0
   MIN_ITER: 2000

@@ -1,7 +1,6 @@
 """Check the data that a config names, register it with Detectron2, and complete the config."""
 
 import hashlib
-import logging
 import pickle
 from functools import partial
 from pathlib import Path
@@ -11,13 +10,12 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..errors import UserError
+from ..logs import logger
 from .benchmarks import find_benchmark, require_files
 from .checks.report import Report
 from .checks.splits import Checked, check_own_data, check_sources, shuffled
 from .formats.layout import LAYOUTS, find_sources, source_at
 from .samples import Record, Sample, Source
-
-logger = logging.getLogger(__name__)
 
 PATH_KEYS = ("TRAIN_ANNOTATIONS", "TRAIN_IMAGES", "VAL_ANNOTATIONS", "VAL_IMAGES")
 
@@ -151,8 +149,6 @@ def _registered_classes(name: str, expected: list[str]) -> list[str]:
 
 
 def _limit_training_images(checked: Checked, names: list[str], data: CfgNode) -> None:
-    if data.MAX_TRAIN_IMAGES < 0:
-        raise UserError("DATASETS.MAX_TRAIN_IMAGES must be 0 or more.")
     if data.MAX_TRAIN_IMAGES:
         # Images with objects come first, since the loader skips the others.
         order = shuffled([s for name in names for s in checked.splits[name]], data.SPLIT_SEED)

@@ -1,12 +1,21 @@
-"""Training, scoring and exporting a run."""
+"""The training loop, its solver and hooks, and launching it."""
 
-from .checkpoints import Checkpoint, RunFolder
-from .configuration import load_config
-from .hooks import Interrupted
+import pkgutil
+from typing import Any
+
+from ..errors import Interrupted
+from ..logs import console_log
+from ..plan.request import load_config
+from ..runs.checkpoint import Checkpoint
+from ..runs.folder import RunFolder
 from .launch import launch
-from .logs import console_log
-from .trained import evaluate, export
-from .training import train
+
+#: First released here. They now stand above this package, so they are looked up on first use.
+_MOVED = {
+    "train": "api:train_config",
+    "evaluate": "api:score_config",
+    "export": "export:export",
+}
 
 __all__ = [
     "Checkpoint",
@@ -19,3 +28,9 @@ __all__ = [
     "load_config",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MOVED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"repadapter_d2.{_MOVED[name]}")

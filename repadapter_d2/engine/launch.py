@@ -14,10 +14,9 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from detectron2.utils import comm
 
-from ..errors import UserError
-from .hooks import Interrupted
-from .loader import STOP_SIGNALS
-from .logs import console_log
+from ..data.batches import STOP_SIGNALS
+from ..errors import Interrupted, UserError
+from ..logs import console_log
 
 
 def launch(

@@ -36,10 +36,7 @@ class Solver:
         self.clipping = cfg.SOLVER.CLIP_GRADIENTS
         if self.clipping.CLIP_TYPE not in ("value", "norm"):
             raise UserError("SOLVER.CLIP_GRADIENTS.CLIP_TYPE must be value or norm.")
-        try:
-            self.scheduler = build_lr_scheduler(cfg, self.optimizer)
-        except ValueError as error:
-            raise UserError(f"SOLVER.STEPS, WARMUP_* or LR_SCHEDULER_NAME: {error}") from error
+        self.scheduler = build_lr_scheduler(cfg, self.optimizer)
 
     def _optimizer(self, solver: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         """At most six groups, where Detectron2 0.6 makes one for each tensor."""

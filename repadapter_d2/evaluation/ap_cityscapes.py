@@ -2,7 +2,6 @@
 
 import copy
 import io
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,8 @@ LABEL_IDS = {name: label_id for label_id, name in CLASSES.items()}
 class CityscapesEvaluator(Evaluator):
     """Each rank matches its own frames, so only overlap counts are gathered, not masks."""
 
-    def __init__(self, dataset_name: str, classes: list[str], output_dir: str | Path | None):
-        super().__init__(dataset_name, classes, output_dir)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         try:
             from cityscapesscripts.evaluation import evalInstanceLevelSemanticLabeling as official
         except ImportError:

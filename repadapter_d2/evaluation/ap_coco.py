@@ -3,7 +3,7 @@
 import contextlib
 import io
 import sys
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,22 +19,15 @@ from .protocol import Evaluator
 from .scores import Scores, percent, summarise
 
 
+@dataclass
 class CocoEvaluator(Evaluator):
     """On `official` COCO, 100 detections a class count in each image, and AP is given by size too.
 
     Elsewhere all count, so that dense scenes can reach 100.
     """
 
-    def __init__(
-        self,
-        dataset_name: str,
-        classes: list[str],
-        output_dir: str | Path | None,
-        masks: bool,
-        official: bool,
-    ):
-        super().__init__(dataset_name, classes, output_dir)
-        self.tasks, self.official = ["bbox", "segm"] if masks else ["bbox"], official
+    masks: bool
+    official: bool
 
     def keep(self, record: Record, instances: Instances) -> list[dict[str, Any]]:
         return instances_to_coco_json(instances, img_id=None)
@@ -43,7 +36,9 @@ class CocoEvaluator(Evaluator):
         if self.official:  # the API breaks ties between equal scores by image id
             images = sorted(images, key=lambda image: str(image[0]["image_id"]).zfill(20))
         with contextlib.redirect_stdout(io.StringIO()):  # pycocotools has no quiet setting
-            return {task: self._score_task(images, task) for task in self.tasks}
+            return {
+                task: self._score_task(images, task) for task in ["bbox", "segm"][: 1 + self.masks]
+            }
 
     def _score_task(self, images: list[tuple[Record, Any]], task: str) -> dict[str, float]:
         truth = [[_truth(x, record, task) for x in record["annotations"]] for record, _ in images]

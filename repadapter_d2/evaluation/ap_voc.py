@@ -1,6 +1,6 @@
 """The VOC protocol, on the checked records rather than on the XML files."""
 
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,11 @@ from .scores import OVERLAPS, Scores, summarise
 HIT, MISS, IGNORED = 1, 0, -1
 
 
+@dataclass
 class VocEvaluator(Evaluator):
     """VOC 2007 averages precision at `eleven_points` of recall; later years take the area."""
 
-    def __init__(
-        self,
-        dataset_name: str,
-        classes: list[str],
-        output_dir: str | Path | None,
-        eleven_points: bool,
-    ):
-        super().__init__(dataset_name, classes, output_dir)
-        self.eleven_points = eleven_points
+    eleven_points: bool
 
     def keep(self, record: Record, instances: Instances) -> np.ndarray:
         """A row for each detection: class, score, and its outcome at each of the OVERLAPS."""

@@ -55,7 +55,7 @@ def draw_report(
         title = (
             "Each filter's learning rate, (γ/σ)² of the tuned branch over the pretrained layer's"
         )
-        draw_layers(axes["rate"], rates, [""] * len(names), title)
+        draw_layers(axes["rate"], rates, [], title)
         axes["rate"].set_yscale("log")
         draw_layers(
             axes["turn"], turns, names, "How far each merged filter turned from w0 (degrees)"
@@ -74,9 +74,18 @@ def draw_curves(
 
 
 def draw_layers(axis: Any, values: tuple[Tensor, ...], names: list[str], title: str) -> None:
-    """A box for each layer: quartiles, with whiskers at the 5th and 95th percentiles."""
-    axis.boxplot([layer.numpy() for layer in values], whis=(5, 95), showfliers=False)
-    axis.set_xticks(range(1, len(names) + 1), names, rotation=90, fontsize=7)
+    """For each layer: the median, the quartiles, and the 5th and 95th percentiles."""
+    shares = torch.tensor([0.05, 0.25, 0.5, 0.75, 0.95]).double()
+    rows = [
+        layer.double().quantile(shares) if len(layer) else shares * torch.nan for layer in values
+    ]
+    low, lower, median, upper, high = torch.stack(rows).T.numpy()
+    places = range(len(values))
+    axis.vlines(
+        [*places] * 2, [*low, *lower], [*high, *upper], lw=[1] * len(rows) + [5] * len(rows)
+    )
+    axis.plot(places, median, "_", color="C1")
+    axis.set_xticks(places if names else [], names, rotation=90, fontsize=7)
     axis.set_title(title)
 
 

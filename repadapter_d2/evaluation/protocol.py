@@ -1,7 +1,6 @@
 """What all protocols share: collecting each image's results from every rank."""
 
-import json
-import logging
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +10,21 @@ from detectron2.structures import Instances
 from detectron2.utils import comm
 
 from ..data.samples import Record
+from ..files import write_json
+from ..logs import logger
 from .scores import Scores
 
-logger = logging.getLogger(__name__)
 
-
+@dataclass
 class Evaluator(DatasetEvaluator):
     """Subclasses say what to keep of one image's predictions, and how to score all of them."""
 
-    def __init__(self, dataset_name: str, classes: list[str], output_dir: str | Path | None):
-        self.dataset_name, self.classes, self.output_dir = dataset_name, classes, output_dir
-        self.records = {_key(record): record for record in DatasetCatalog.get(dataset_name)}
+    dataset_name: str
+    classes: list[str]
+    output_dir: str | Path | None
+
+    def __post_init__(self) -> None:
+        self.records = {_key(record): record for record in DatasetCatalog.get(self.dataset_name)}
         self.reset()
 
     def keep(self, record: Record, instances: Instances) -> Any:
@@ -50,9 +53,8 @@ class Evaluator(DatasetEvaluator):
         if absent := [name for name in self.classes if f"AP-{name}" not in scores]:
             logger.info("Left out of the mean, with no objects to find: %s", ", ".join(absent))
         if self.output_dir:
-            Path(self.output_dir).mkdir(parents=True, exist_ok=True)
             path = Path(self.output_dir, f"{self.dataset_name.replace('/', '_')}_scores.json")
-            path.write_text(json.dumps(results, indent=2) + "\n")
+            write_json(path, results)
         return results
 
 

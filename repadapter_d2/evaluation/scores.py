@@ -37,3 +37,8 @@ def format_scores(results: Scores) -> str:
         headers = ["class", *(f"{TITLES[task]} AP" for task in results)]
         lines.append(tabulate(rows.values(), headers, floatfmt=".1f", disable_numparse=[0]))
     return "\n".join(lines)
+
+
+def headline(scores: Scores) -> float:
+    """Mask AP where there are masks, otherwise box AP."""
+    return scores["segm" if "segm" in scores else "bbox"]["AP"]

@@ -9,13 +9,37 @@ from detectron2.modeling import ResNet
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..layers.block import NORM_TENSORS
+from ..layers.block import NORM_TENSORS, ConvNorm
 
 METHODS: dict[str, type["Method"]] = {}
 
 
 class CannotMerge(UserError):
     """The adapted network is not a plain ResNet under any weights."""
+
+
+class KernelConv2d(ConvNorm):
+    """A stock layer with more tensors, from which it computes one kernel."""
+
+    def __init__(self, layer: Any, norm: nn.Module | None = None) -> None:
+        super().__init__(layer, norm or layer.norm)
+        self.weight = layer.weight
+
+    def kernel(self, dtype: torch.dtype) -> Tensor:
+        return self.weight.to(dtype)
+
+    def starting_state(self, pretrained: Tensor) -> dict[str, Tensor]:
+        """The added tensors that make `pretrained` the kernel."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self._conv_forward(x, self.kernel(self.weight.dtype), None))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if prefix + "weight" in state_dict:
+            for name, value in self.starting_state(state_dict[prefix + "weight"]).items():
+                state_dict.setdefault(prefix + name, value)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 class Method:
@@ -67,7 +91,8 @@ class Method:
     def merge_layer(self, layer: Any) -> dict[str, Tensor]:
         """One layer's `weight` and `norm.*`."""
         norm = {f"norm.{name}": getattr(layer.norm, name) for name in NORM_TENSORS}
-        return {"weight": layer.weight, **norm}
+        kernel = layer.kernel(torch.float64) if isinstance(layer, KernelConv2d) else layer.weight
+        return {"weight": kernel, **norm}
 
     def require(self, holds: bool, key: str, allowed: str) -> None:
         """Refuse one of this method's keys."""

@@ -6,24 +6,20 @@ import torch
 from detectron2.modeling import ResNet
 from torch import Tensor
 
-from ..layers.block import ConvNorm
-from .base import Method, replace_layers
+from .base import KernelConv2d, Method, replace_layers
 
 
-class AnchoredConv2d(ConvNorm):
+class AnchoredConv2d(KernelConv2d):
     """A stock layer that remembers its pretrained kernel as `anchor`."""
 
     anchor: Tensor
 
     def __init__(self, layer: Any) -> None:
-        super().__init__(layer, layer.norm)
-        self.weight = layer.weight
+        super().__init__(layer)
         self.register_buffer("anchor", layer.weight.detach().clone())
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        if prefix + "weight" in state_dict:
-            state_dict.setdefault(prefix + "anchor", state_dict[prefix + "weight"])
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def starting_state(self, pretrained: Tensor) -> dict[str, Tensor]:
+        return {"anchor": pretrained}
 
 
 class L2SP(Method, name="l2sp"):

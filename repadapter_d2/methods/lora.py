@@ -6,16 +6,15 @@ import torch
 from detectron2.modeling import ResNet
 from torch import Tensor, nn
 
-from ..layers.block import ConvNorm
-from .base import Method, replace_layers
+from .base import KernelConv2d, Method, replace_layers
 
 
-class LoraConv2d(ConvNorm):
+class LoraConv2d(KernelConv2d):
     """A frozen kernel with a low-rank update. The BN is the stock one, and trains as it would."""
 
     def __init__(self, layer: Any, rank: int, alpha: float) -> None:
-        super().__init__(layer, layer.norm)
-        self.weight = layer.weight.requires_grad_(False)
+        super().__init__(layer)
+        self.weight.requires_grad_(False)
         self.scale = alpha / rank
         down = nn.Linear(self.weight[0].numel(), rank).weight
         up = torch.zeros(self.out_channels, rank)
@@ -26,14 +25,8 @@ class LoraConv2d(ConvNorm):
             update = self.lora["up"].to(dtype) @ self.lora["down"].to(dtype)
         return self.weight + self.scale * update.view_as(self.weight)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self._conv_forward(x, self.kernel(self.weight.dtype), None))
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        if prefix + "weight" in state_dict:
-            state_dict.setdefault(prefix + "lora.down", self.lora["down"])
-            state_dict.setdefault(prefix + "lora.up", torch.zeros_like(self.lora["up"]))
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def starting_state(self, pretrained: Tensor) -> dict[str, Tensor]:
+        return {"lora.down": self.lora["down"], "lora.up": torch.zeros_like(self.lora["up"])}
 
 
 class Lora(Method, name="lora"):
@@ -42,9 +35,3 @@ class Lora(Method, name="lora"):
         replace_layers(
             resnet, lambda layer: LoraConv2d(layer, self.options.RANK, self.options.ALPHA)
         )
-
-    def merge_layer(self, layer: Any) -> dict[str, Tensor]:
-        plain = super().merge_layer(layer)
-        if isinstance(layer, LoraConv2d):
-            plain["weight"] = layer.kernel(torch.float64)
-        return plain

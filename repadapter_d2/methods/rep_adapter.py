@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from ..layers import FixedBatchNorm2d, RepAdapterConv2d, SyncedBatchNorm2d
 from ..layers.block import ConvNorm, conv_settings
-from .base import Method, replace_layers
+from .base import KernelConv2d, Method, replace_layers
 
 NORM_CLASSES = {"BN": nn.BatchNorm2d, "FrozenBN": FixedBatchNorm2d}
 
 
-class SharedNormConv2d(ConvNorm):
+class SharedNormConv2d(KernelConv2d):
     """The ablation with one BN after the sum: BN(conv(x, (1 - share) w0 + share w))."""
 
     def __init__(self, layer: Any, norm: nn.Module, share: float) -> None:
@@ -26,13 +26,8 @@ class SharedNormConv2d(ConvNorm):
     def kernel(self, dtype: torch.dtype) -> Tensor:
         return self.weight.to(dtype).lerp(self.tuned.weight.to(dtype), self.share)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self._conv_forward(x, self.kernel(self.weight.dtype), None))
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        if prefix + "weight" in state_dict:
-            state_dict.setdefault(prefix + "tuned.weight", state_dict[prefix + "weight"])
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def starting_state(self, pretrained: Tensor) -> dict[str, Tensor]:
+        return {"tuned.weight": pretrained}
 
 
 class RepAdapter(Method, name="rep_adapter"):
@@ -72,7 +67,4 @@ class RepAdapter(Method, name="rep_adapter"):
     def merge_layer(self, layer: Any) -> dict[str, Tensor]:
         if isinstance(layer, RepAdapterConv2d):
             return layer.merged_state()
-        plain = super().merge_layer(layer)
-        if isinstance(layer, SharedNormConv2d):
-            plain["weight"] = layer.kernel(torch.float64)
-        return plain
+        return super().merge_layer(layer)

@@ -1,22 +1,25 @@
 """The registered backbone builders: Detectron2's own, adapted by MODEL.TRANSFER.METHOD."""
 
-import logging
-
 import torch
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone, ResNet
 
+from ..config import add_keys
 from ..errors import UserError
+from ..logs import logger
 from ..methods import build_method
-
-logger = logging.getLogger(__name__)
 
 STOCK_BUILDERS = {
     "build_repadapter_resnet_backbone": "build_resnet_backbone",
     "build_repadapter_resnet_fpn_backbone": "build_resnet_fpn_backbone",
 }
 BATCH_NORMS = ("BN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N", "FrozenBN")
+
+
+def add_repadapter_config(cfg: CfgNode) -> None:
+    """Add this package's keys to a Detectron2 config. Importing this registered the builders."""
+    add_keys(cfg)
 
 
 @BACKBONE_REGISTRY.register()
@@ -36,6 +39,11 @@ def _build(stock_builder: str, cfg: CfgNode, input_shape: ShapeSpec) -> Backbone
     backbone = BACKBONE_REGISTRY.get(stock_builder)(cfg, input_shape)
     build_method(cfg).adapt(find_resnet(backbone)[1])
     return backbone.to(memory_format=torch.channels_last)
+
+
+def twin(builder: str) -> str:
+    """Our builder for a stock one. Any other name is returned as it is."""
+    return next((ours for ours, stock in STOCK_BUILDERS.items() if stock == builder), builder)
 
 
 def check_resnet(cfg: CfgNode) -> None:

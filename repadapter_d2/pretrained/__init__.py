@@ -1,8 +1,8 @@
 """Start from a ResNet or a detector in the form in which it was published."""
 
 from .loading import load_weights
-from .matching import set_preprocessing
-from .preprocessing import Preprocessing
+from .origin import Preprocessing
+from .preprocessing import set_preprocessing
 from .reading import read_file
 from .sources import fetch
 from .trunk import check_trunk

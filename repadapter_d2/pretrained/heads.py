@@ -1,6 +1,5 @@
 """Load what fits of a detector's FPN and heads."""
 
-import logging
 import re
 from collections import defaultdict
 
@@ -8,10 +7,9 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
+from ..logs import logger
 from .rescaling import EPS
 from .weights import Weights
-
-logger = logging.getLogger(__name__)
 
 Layer = dict[str, Tensor]  # Such as {"weight": ..., "norm.bias": ...}.
 

@@ -1,6 +1,5 @@
 """Put pretrained weights into a model."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,13 +9,12 @@ from detectron2.layers import Conv2d
 from detectron2.modeling import ResNet
 from torch import Tensor, nn
 
+from ..logs import logger
 from .heads import load_heads
-from .matching import is_mirrored
+from .preprocessing import is_mirrored
 from .rescaling import is_folded, reestimate, rescale_filters
 from .trunk import plain_resnet
 from .weights import Weights
-
-logger = logging.getLogger(__name__)
 
 Batches = Callable[[], Iterable[Tensor]]
 

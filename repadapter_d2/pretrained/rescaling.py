@@ -1,6 +1,6 @@
 """Change a conv + BN's statistics or filter norms without changing what it computes."""
 
-from collections import defaultdict
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -28,37 +28,29 @@ def reestimate(
 
     `forward` runs in evaluation mode. No layer's output changes, so one pass serves them all.
     """
-    # For each norm and batch, [3, C]: the count, the sum and the sum of squares.
-    moments: dict[nn.Module, Tensor] = defaultdict(lambda: torch.zeros(()).double())
+    # For each norm, [3, C]: the count, the sum and the sum of squares.
+    moments = {norm: torch.zeros(3, len(norm.weight)).double() for norm in norms}
 
     def record(norm: nn.Module, inputs: tuple[Tensor]) -> None:
         variance, mean = (
-            each.cpu().double() for each in torch.var_mean(inputs[0], (0, 2, 3), correction=0)
+            torch.stack(torch.var_mean(inputs[0], (0, 2, 3), correction=0)).cpu().double()
         )
-        count = inputs[0][:, 0].numel()
-        moments[norm] = moments[norm] + count * torch.stack(
-            [torch.ones_like(mean), mean, variance + mean**2]
-        )
+        moments[norm] += inputs[0][:, 0].numel() * torch.stack([mean**0, mean, variance + mean**2])
 
-    hooks = [norm.register_forward_pre_hook(record) for norm in norms]
     images = 0
-    try:
+    with contextlib.ExitStack() as hooks:
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_pre_hook(record))
         for batch in batches:
             forward(batch)
             images += len(batch)
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-    ranks = comm.all_gather((images, [moments[norm] for norm in norms]))
-    images = sum(seen for seen, _ in ranks)
-    for index, norm in enumerate(norms if images else []):
-        pooled = torch.stack([sums[index] for seen, sums in ranks if seen]).sum(0)
-        count, total, squares = pooled.to(norm.weight.device)
+    counts, sums = zip(*comm.all_gather((images, list(moments.values()))), strict=True)
+    for index, norm in enumerate(norms if any(counts) else []):
+        count, total, squares = torch.stack([s[index] for s in sums]).sum(0).to(norm.weight.device)
         mean = total / count
         # The biased variance, since that is what training mode divides by.
         _set_statistics(norm, mean, (squares / count - mean**2).clamp(min=0))
-    return images
+    return sum(counts)
 
 
 def _set_statistics(norm: Any, mean: Tensor, variance: Tensor) -> None:

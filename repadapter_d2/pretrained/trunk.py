@@ -5,6 +5,7 @@ from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import ResNet, build_resnet_backbone
 
+from ..config import derived
 from ..errors import UserError
 from .weights import Weights, architecture
 
@@ -47,17 +48,16 @@ def plain_resnet(weights: Weights, cfg: CfgNode) -> ResNet:
 
 
 def _empty_resnet(cfg: CfgNode) -> ResNet:
-    cfg = cfg.clone()
-    cfg.defrost()
-    cfg.MODEL.RESNETS.NORM = "FrozenBN"
+    stages = [*cfg.MODEL.RESNETS.OUT_FEATURES]
     if cfg.MODEL.ROI_HEADS.NAME == "Res5ROIHeads":
-        cfg.MODEL.RESNETS.OUT_FEATURES = [*cfg.MODEL.RESNETS.OUT_FEATURES, "res5"]
+        stages.append("res5")
+    cfg = derived(cfg, {"MODEL.RESNETS.NORM": "FrozenBN", "MODEL.RESNETS.OUT_FEATURES": stages})
     channels = 3 if cfg.MODEL.PIXEL_MEAN is None else len(cfg.MODEL.PIXEL_MEAN)
     try:
         with torch.device("meta"):  # Takes no memory and leaves the random state alone.
             return build_resnet_backbone(cfg, ShapeSpec(channels=channels))
     except KeyError as error:
-        raise UserError(f"MODEL.RESNETS: Detectron2 has no depth or stage {error}.") from error
+        raise UserError(f"MODEL.RESNETS.OUT_FEATURES or DEPTH: a ResNet has no {error}.") from error
     except AssertionError as error:
         raise UserError(f"MODEL.RESNETS: {error}") from error
 

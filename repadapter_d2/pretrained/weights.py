@@ -1,6 +1,5 @@
 """What a weights file offers a new model."""
 
-import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +10,10 @@ from detectron2.config import CfgNode
 from torch import Tensor
 
 from ..errors import UserError
-from .origin import read_origin
-from .preprocessing import Preprocessing
+from ..logs import logger
+from .origin import Preprocessing, read_origin
 from .rescaling import EPS
 from .search import Candidate, choose_trunk, flatten
-
-logger = logging.getLogger(__name__)
 
 _HEAD = r"backbone\.(fpn_|top_block\.)|proposal_generator\.|roi_heads\.(?!res5\.)|\w*head\."
 

@@ -3,9 +3,11 @@ import random
 import pytest
 
 from repadapter_d2 import UserError
-from repadapter_d2.config import default_config
-from repadapter_d2.engine import load_config, planning
-from repadapter_d2.engine.configuration import flatten
+from repadapter_d2.config import default_config, flatten
+from repadapter_d2.engine import load_config
+from repadapter_d2.plan import machine
+from repadapter_d2.plan.request import given_keys
+from repadapter_d2.plan.resuming import inherit
 
 from ..support import CONFIG, ROOT, words
 
@@ -92,7 +94,7 @@ def test_a_file_saved_on_windows(tmp_path):
 )
 def test_the_papers_recipes_keep_two_images_on_one_device(name, rate, drops, steps):
     cfg = load_config(name)
-    planning.scale_to_devices(cfg)
+    machine.scale_to_devices(cfg)
     solver = cfg.SOLVER
     actual = (solver.IMS_PER_BATCH, solver.BASE_LR, solver.STEPS, solver.MAX_ITER)
     assert actual == (2, rate, drops, steps)
@@ -101,14 +103,14 @@ def test_the_papers_recipes_keep_two_images_on_one_device(name, rate, drops, ste
 
 def test_a_batch_that_would_scale_to_nothing_is_refused():
     with pytest.raises(UserError, match="REFERENCE_WORLD_SIZE 0"):
-        planning.scale_to_devices(load_config(COCO, ["SOLVER.IMS_PER_BATCH", "2"]))
+        machine.scale_to_devices(load_config(COCO, ["SOLVER.IMS_PER_BATCH", "2"]))
 
 
 @pytest.mark.parametrize(("images", "steps"), [(10, 300), (1001, 2503)])
 def test_the_schedule_follows_the_data(images, steps):
     solver = {"SOLVER.EPOCHS": 5, "SOLVER.MIN_ITER": 300, "SOLVER.IMS_PER_BATCH": 2}
     cfg = load_config(CONFIG, words(solver))
-    planning.fit_to_data(cfg, images)
+    machine.fit_to_data(cfg, images)
     assert steps == cfg.SOLVER.MAX_ITER
 
 
@@ -135,5 +137,5 @@ def test_a_runs_config_moves_to_another_machine_and_dataset(tmp_path):
 
 def test_inheriting_a_runs_data_keeps_typed_keys():
     cfg = load_config(CONFIG, ["DATASETS.EVAL_SPLIT", "test"])
-    planning.inherit(cfg, load_config(CONFIG, data="/old"))
+    inherit(cfg, load_config(CONFIG, data="/old"), given_keys(cfg))
     assert (cfg.DATASETS.DIR, cfg.DATASETS.EVAL_SPLIT) == ("/old", "test")

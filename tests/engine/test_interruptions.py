@@ -1,7 +1,7 @@
 """Real signals, sent to real training processes."""
 
 import math
-import multiprocessing
+import multiprocessing.connection
 import os
 import random
 import signal
@@ -14,9 +14,8 @@ import yaml
 
 from repadapter_d2.cli import main
 from repadapter_d2.engine import Checkpoint, RunFolder
-from repadapter_d2.export.merged import stock_config, stock_detector
 
-from ..support import load, train_arguments
+from ..support import load, stock_detector, train_arguments
 
 ENDLESS = {"SOLVER.MAX_ITER": 5000, "SOLVER.LR_SCHEDULER_NAME": "WarmupCosineLR"}
 ENDLESS |= {"SOLVER.WARMUP_ITERS": 0, "TEST.EVAL_PERIOD": 0, "TEST.PRECISE_BN.NUM_ITER": 1}
@@ -49,7 +48,7 @@ def wait_for(condition, job):
     deadline = time.monotonic() + 120
     while not condition():
         assert job.is_alive() and time.monotonic() < deadline
-        time.sleep(0.001)
+        time.sleep(0.002)
 
 
 def logged(folder, text):
@@ -90,7 +89,7 @@ def test_twenty_kills_lose_nothing(scenes, tmp_path, start):
         )
         # Adam counts the steps that its moments have seen.
         assert {int(s["step"]) for s in checkpoint.solver["optimizer"]["state"].values()} == {step}
-        config = stock_config(yaml.safe_load((folder.merged / "config.yaml").read_text()))
+        config = yaml.safe_load((folder.merged / "config.yaml").read_text())
         stock_detector(config, load(folder.merged / "model.pth")["model"])
     assert step >= 5 and mid_save >= 3
 
@@ -118,3 +117,20 @@ def test_sigterm_to_the_launcher_reaches_its_ranks(scenes, tmp_path, start):
     job.join(60)
     assert job.exitcode == 128 + signal.SIGTERM
     assert Checkpoint.load(RunFolder(tmp_path).last_checkpoint()).devices == 2
+
+
+def test_one_run_to_a_folder_and_no_stale_lock(scenes, tmp_path, start, capsys):
+    folder, settings = tmp_path / "run", ENDLESS | {"DATALOADER.NUM_WORKERS": 1}
+    jobs = [start(train_arguments(scenes, folder, settings | {"SEED": seed})) for seed in (1, 2)]
+    multiprocessing.connection.wait([job.sentinel for job in jobs], 120)
+    time.sleep(1)  # For its exit status
+    loser, winner = sorted(jobs, key=lambda job: job.is_alive())
+    assert loser.exitcode == 2
+    wait_for(lambda: logged(folder, "ETA"), winner)
+    assert f"SEED: {jobs.index(winner) + 1}\n" in (folder / "config.yaml").read_text()
+    resume = train_arguments(scenes, folder, flags=["--resume"])
+    assert main(resume) == 2 and "in use by another run" in capsys.readouterr().err
+    winner.kill()  # Its loader worker lives on for a while.
+    while winner.is_alive():
+        time.sleep(0.01)
+    assert main(resume) == 0

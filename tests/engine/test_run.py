@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from repadapter_d2.cli import main
-from repadapter_d2.engine import Checkpoint, RunFolder, load_config, training
-from repadapter_d2.export.merged import stock_config, stock_detector, stock_settings
+from repadapter_d2.engine import Checkpoint, RunFolder, load_config
 from repadapter_d2.modeling.detector import build_detector
+from repadapter_d2.plan.decide import starting_weights
 from repadapter_d2.pretrained import load_weights
+from repadapter_d2.runs.stock import stock_settings
 
 from ..data.cityscapes_frames import write_cityscapes
-from ..support import NARROW, assert_close, load, train_arguments, words
+from ..support import NARROW, assert_close, load, stock_detector, train_arguments, words
 
 
 def summary(folder):
@@ -38,7 +39,7 @@ def test_what_a_run_leaves(trained):
     assert summary(trained)["scores"]["bbox"]["AP50"] > 3
 
 
-def test_format_1_of_a_checkpoint(trained):
+def test_format_2_of_a_checkpoint(trained):
     """Released files have these keys. A change here needs a new FORMAT and a migration."""
     content = load(trained / "model_final.pth")
     assert content.keys() == {
@@ -49,14 +50,14 @@ def test_format_1_of_a_checkpoint(trained):
         "scaler",
         "repadapter_run",
     }
-    ours = "format config image calibrated devices pretrained_scales seconds score"
+    ours = "format config calibrated devices pretrained_scales seconds score rank_statistics hooks"
     assert content["repadapter_run"].keys() == set(ours.split())
-    assert (content["repadapter_run"]["format"], content["iteration"]) == (1, 99)
+    assert (content["repadapter_run"]["format"], content["iteration"]) == (2, 99)
 
 
 def test_a_newer_format_is_refused(trained, tmp_path, capsys):
     content = load(trained / "model_final.pth")
-    content["repadapter_run"]["format"] = 2
+    content["repadapter_run"]["format"] = 3
     torch.save(content, tmp_path / "new.pth")
     assert main(["export", str(tmp_path / "new.pth")]) == 2
     assert "upgrade" in capsys.readouterr().err
@@ -171,12 +172,10 @@ def test_further_transfer_keeps_the_function_under_batch_statistics(trained, sta
         trained / "config.yaml", ["MODEL.WEIGHTS", trained / start, "MODEL.DEVICE", "cpu"]
     )
     cfg.MODEL.FPN.NORM = "FrozenBN"
-    weights, model = training.starting_weights(cfg), build_detector(cfg)
+    weights, model = starting_weights(cfg), build_detector(cfg)
     calibration, other = torch.randn(2, 4, 3, 96, 96)
     load_weights(model, weights, cfg, lambda: [calibration])
-    merged = stock_detector(
-        stock_config(stock_settings(cfg)), load(trained / "merged/model.pth")["model"]
-    )
+    merged = stock_detector(stock_settings(cfg), load(trained / "merged/model.pth")["model"])
     for x, mode in ((other, False), (calibration, True)):
         assert_close(model.train(mode).backbone(x)["p2"], merged.backbone(x)["p2"], 1e-3)
 
@@ -230,8 +229,6 @@ def test_cityscapes_recipe_trains_scores_and_merges(tmp_path, monkeypatch):
     monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path / "datasets"))
     monkeypatch.chdir(tmp_path)
     settings = NARROW | {"SOLVER.MAX_ITER": 1, "SOLVER.BASE_LR": 1e-4, "OUTPUT_DIR": "run"}
-    # Fifty random layers amplify float32 rounding to the size of the bound below.
-    settings |= {"MODEL.RESNETS.DEPTH": 18, "MODEL.RESNETS.RES2_OUT_CHANNELS": 64}
     assert (
         main(["train", "--config-file", "Cityscapes/mask_rcnn_R_50_FPN.yaml", *words(settings)])
         == 0

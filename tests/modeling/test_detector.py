@@ -4,9 +4,10 @@ from detectron2.modeling import build_model
 from detectron2.utils.events import EventStorage
 
 from repadapter_d2.data import prepare_data
-from repadapter_d2.engine import Checkpoint, solver, training
-from repadapter_d2.engine.loader import training_batches
+from repadapter_d2.data.batches import Batches
+from repadapter_d2.engine import Checkpoint, solver
 from repadapter_d2.modeling.detector import build_detector
+from repadapter_d2.plan.decide import starting_weights
 
 from ..support import assert_close, tiny_config
 
@@ -17,7 +18,7 @@ def test_a_whole_step_in_bfloat16_is_near_float32(trained, monkeypatch):
     fused = build_detector(cfg)
     fused.load_state_dict(model.state_dict())
     prepare_data(cfg)
-    with training_batches(cfg) as batches:
+    with Batches(cfg).stream("training") as batches:
         batch = next(batches)
     losses = []
     for dtype in (None, torch.bfloat16):  # Emulated, where the processor lacks it.
@@ -32,11 +33,11 @@ def test_a_whole_step_in_bfloat16_is_near_float32(trained, monkeypatch):
 
 def test_the_fast_detector_has_the_stock_ones_losses_and_gradients(scenes):
     cfg = tiny_config(scenes, "unused", {"MODEL.TRANSFER.METHOD": "finetune"})
-    training.starting_weights(cfg)
+    starting_weights(cfg)
     prepare_data(cfg)
     ours, stock = build_detector(cfg), build_model(cfg)
     stock.load_state_dict(ours.state_dict())
-    with training_batches(cfg) as batches:
+    with Batches(cfg).stream("training") as batches:
         batch = next(batches)
     for model in (ours, stock):
         torch.manual_seed(0)

@@ -25,7 +25,7 @@ def timm_resnet():
 @pytest.fixture
 def log(caplog):
     """`caplog`, also where another test has stopped the package's log from propagating."""
-    logger = logging.getLogger("repadapter_d2.pretrained")
+    logger = logging.getLogger("repadapter_d2")
     logger.addHandler(caplog.handler)
     caplog.set_level(logging.INFO, logger.name)
     yield caplog

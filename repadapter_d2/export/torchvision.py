@@ -13,7 +13,8 @@ from ..errors import UserError
 from ..files import serialised, write_atomically, write_json
 from ..methods import build_method
 from ..modeling.builders import find_resnet
-from .merged import checked_error, record
+from ..runs.stock import as_float32, record
+from .verify import checked_error, float64_input, require_finite
 
 RENAMES = [
     (r"^stem\.", ""),
@@ -42,14 +43,16 @@ def write_torchvision(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> 
         [len(stage) for stage in resnet.stages],
         groups=shape.NUM_GROUPS,
         width_per_group=shape.WIDTH_PER_GROUP,
-    ).eval()
+    )
     plain.fc = nn.Identity()
-    plain.load_state_dict({renamed(k): v for k, v in build_method(cfg).merge(resnet).items()})
-    x = model.preprocess_image([{"image": image}]).tensor
+    state = {renamed(key): value for key, value in build_method(cfg).merge(resnet).items()}
+    require_finite(as_float32(state))
+    plain.double().eval().load_state_dict(state)
+    x = float64_input(model, image)
     up_to_layer4 = nn.Sequential(*list(plain.children())[:-2])
     error = checked_error({"res5": up_to_layer4(x)}, resnet, x)
     write_json(folder / "backbone.json", record(cfg))
-    write_atomically(folder / "backbone.pth", serialised(plain.state_dict()))
+    write_atomically(folder / "backbone.pth", serialised(plain.float().state_dict()))
     return error
 
 

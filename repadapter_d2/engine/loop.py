@@ -1,51 +1,69 @@
 """The training loop."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from detectron2.config import CfgNode
 from detectron2.engine import TrainerBase
 from detectron2.utils import comm
 from fvcore.nn.precise_bn import get_bn_modules
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import UserError
+from ..data.batches import Batches, reseed
+from ..errors import Diverged
 from ..evaluation.curves import pretrained_scales
-from .calibration import recalibrate
-from .checkpoints import Checkpoint
+from ..modeling.detector import build_detector
+from ..plan.decide import Plan
+from ..pretrained import load_weights
+from ..runs.checkpoint import Checkpoint, probe_image
+from .calibration import recalibrate_at
 from .solver import Solver
-
-
-class Diverged(UserError):
-    """The loss or the weights stopped being finite."""
 
 
 class Trainer(TrainerBase):
     """Stands in for `DefaultTrainer`, whose DDP and AMP need CUDA and which drops momentum."""
 
-    def __init__(
-        self, cfg: CfgNode, model: Any, batches: Iterator[list[dict]], resumed: Checkpoint | None
-    ) -> None:
+    batches: Iterator[list[dict]]
+
+    def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self.cfg, self.model, self.batches = cfg, model, batches
-        self.solver = Solver(cfg, model)
+        cfg, resumed = plan.cfg, plan.checkpoint
+        self.cfg, self.data = cfg, Batches(cfg, plan.augmentations)
+        self.model = self.parallel = starting_model(plan, self.data)
+        self.solver = Solver(cfg, self.model)
+        self.optimizer, self.scheduler = self.solver.optimizer, self.solver.scheduler
+        self.iter = self.start_iter = resumed.step if resumed else 0
+        self.max_iter = cfg.SOLVER.MAX_ITER
         self.started = time.monotonic() - (resumed.seconds if resumed else 0)
-        self.image = resumed.image if resumed else next(batches)[0]["image"].clone()
-        self.scales = resumed.pretrained_scales if resumed else pretrained_scales(model)
+        self.scales = resumed.pretrained_scales if resumed else pretrained_scales(self.model)
         #: The stop signal that this rank has received, and whether any rank has had one.
         self.signal_received, self.stopping = 0, False
-        self.parallel = model
+        #: The checkpoint of the latest step, if it has one.
+        self.saved = resumed
+        #: What hooks add to summary.json.
+        self.results: dict[str, Any] = {"merge_error": None, "scores": {}}
         if comm.get_world_size() > 1:
-            ids = [torch.cuda.current_device()] if model.device.type == "cuda" else None
-            self.parallel = DistributedDataParallel(model, ids, broadcast_buffers=False)
+            ids = [torch.cuda.current_device()] if self.model.device.type == "cuda" else None
+            self.parallel = DistributedDataParallel(self.model, ids, broadcast_buffers=False)
         if resumed:
-            self.solver.resume(resumed.solver, min(resumed.step, cfg.SOLVER.MAX_ITER - 1))
+            self.solver.resume(resumed.solver, min(resumed.step, self.max_iter - 1))
+            if len(resumed.rank_statistics) == comm.get_world_size():
+                self.model.load_state_dict(resumed.rank_statistics[comm.get_rank()], strict=False)
+
+    def train(self) -> None:
+        if self.saved:
+            self.load_state_dict({"iteration": self.iter, "hooks": self.saved.hooks})
+        with self.data.stream("training", self.start_iter) as self.batches:
+            super().train(self.start_iter, self.max_iter)
+
+    def is_due(self, step: int, period: int) -> bool:
+        return step == self.max_iter or (period > 0 and step % period == 0)
 
     def run_step(self) -> None:
-        start = time.perf_counter()
+        start, self.saved = time.perf_counter(), None
         batch = next(self.batches)
         data_time = time.perf_counter() - start
         try:
@@ -74,24 +92,26 @@ class Trainer(TrainerBase):
 
     def checkpoint(self, step: int, calibrate: bool) -> Checkpoint:
         """The run's state after `step` steps. Every rank must call this."""
-        precise = self.cfg.TEST.PRECISE_BN
-        with self.solver.autocast():
-            recalibrate(
-                self.model, self.batches, precise.NUM_ITER * (precise.ENABLED and calibrate)
-            )
+        if calibrate:
+            with self.solver.autocast():
+                recalibrate_at(step, self.model, self.data, self.cfg.TEST.PRECISE_BN)
         state = self.model.state_dict()
         if not all(tensor.isfinite().all() for tensor in state.values()):
             raise self.diverged()
+        own = {key: tensor.cpu() for key, tensor in state.items() if ".running_" in key}
+        unpooled = not calibrate and comm.get_world_size() > 1
         return Checkpoint(
             model=state,
             cfg=self.cfg,
             step=step,
             solver=self.solver.state_dict(),
-            image=self.image,
+            image=probe_image(),
             calibrated=calibrate or not get_bn_modules(self.model),
             devices=comm.get_world_size(),
             pretrained_scales=self.scales,
             seconds=self.seconds,
+            rank_statistics=comm.gather(own) if unpooled else [],
+            hooks=self.state_dict().get("hooks", {}),
         )
 
     @property
@@ -106,3 +126,20 @@ class Trainer(TrainerBase):
             f"{solver.BASE_LR / 4:.3g}, more SOLVER.WARMUP_ITERS (now {solver.WARMUP_ITERS}) or "
             "SOLVER.CLIP_GRADIENTS.ENABLED True, with --resume or a new OUTPUT_DIR."
         )
+
+
+def starting_model(plan: Plan, data: Batches) -> Any:
+    cfg = plan.cfg
+    reseed(cfg.SEED, "weights")
+    model = build_detector(cfg)
+
+    def images() -> Iterator[torch.Tensor]:
+        with data.stream("unfolding") as stream:
+            for batch in itertools.islice(stream, max(cfg.TEST.PRECISE_BN.NUM_ITER, 1)):
+                yield model.preprocess_image(batch).tensor
+
+    if plan.checkpoint:
+        plan.checkpoint.restore(model)
+    elif plan.weights:
+        load_weights(model, plan.weights, cfg, images, cfg.MODEL.TRANSFER.FILTER_NORM)
+    return model

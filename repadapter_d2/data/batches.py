@@ -1,0 +1,112 @@
+"""Training batches that can start at any step, from workers that outlast a stop signal."""
+
+import contextlib
+import itertools
+import multiprocessing
+import random
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import DatasetFromList, get_detection_dataset_dicts, samplers
+from detectron2.data.common import AspectRatioGroupedDataset
+from detectron2.utils import comm
+from torch.utils.data import DataLoader
+
+from .mapper import Mapper
+from .samples import Record
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def seed_of(*place: object) -> int:
+    return random.Random(repr(place)).getrandbits(32)
+
+
+def reseed(*place: object) -> None:
+    """Seed the global generators, which are the ones that Detectron2 draws from."""
+    seed = seed_of(*place)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():  # False in a forked worker.
+        torch.cuda.manual_seed(seed)
+
+
+class Batches:
+    """Endless batches. Each depends on the seed, the rank, its stream and its number alone."""
+
+    def __init__(self, cfg: CfgNode, augmentations: Sequence[Any] = ()) -> None:
+        self.loader, self.seed, self.rank = cfg.DATALOADER, cfg.SEED, comm.get_rank()
+        self.size = cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
+        self.mapper = Mapper(cfg, True, extra=augmentations)
+        records = get_detection_dataset_dicts(
+            cfg.DATASETS.TRAIN, self.loader.FILTER_EMPTY_ANNOTATIONS
+        )
+        self.records = DatasetFromList(records, copy=False)
+        grouped = self.loader.ASPECT_RATIO_GROUPING
+        self.shapes = [{s: x[s] if grouped else 0 for s in ("width", "height")} for x in records]
+
+    @contextlib.contextmanager
+    def stream(self, name: str, start: int = 0) -> Iterator[Iterator[list[Record]]]:
+        """The batches of the stream `name`, from number `start` on.
+
+        Taking one also seeds what the model draws for it, such as its anchors and proposals.
+        """
+        entries = ({"index": i, **self.shapes[i]} for i in self.sampler(seed_of(self.seed, name)))
+        order = enumerate(AspectRatioGroupedDataset(entries, self.size))
+        keys = ((name, *batch) for batch in itertools.islice(order, start, None))
+        options: dict[str, Any] = {"num_workers": self.loader.NUM_WORKERS, "collate_fn": list}
+
+        def seeding(batches: Iterator[list[Record]]) -> Iterator[list[Record]]:
+            for number, batch in enumerate(batches, start):
+                reseed(self.seed, self.rank, name, number, "model")
+                yield batch
+
+        with shielded(DataLoader(self, None, sampler=keys, **options)) as batches:  # type: ignore[arg-type]
+            yield seeding(batches)
+
+    def __getitem__(self, key: tuple[str, int, list[dict[str, int]]]) -> list[Record]:
+        name, number, entries = key
+        reseed(self.seed, self.rank, name, number)
+        return [self.mapper(self.records[entry["index"]]) for entry in entries]
+
+    def sampler(self, seed: int) -> Iterable[int]:
+        """Detectron2's own choice of sampler gives no way to seed it."""
+        kind, records, loader = (
+            getattr(samplers, self.loader.SAMPLER_TRAIN),
+            self.records,
+            self.loader,
+        )
+        if kind is samplers.RepeatFactorTrainingSampler:
+            factors = kind.repeat_factors_from_category_frequency(records, loader.REPEAT_THRESHOLD)
+            return kind(factors, seed=seed)
+        if kind is samplers.RandomSubsetTrainingSampler:
+            return kind(len(records), loader.RANDOM_SUBSET_RATIO, True, seed, self.seed)
+        return kind(len(records), seed=seed)
+
+
+@contextlib.contextmanager
+def shielded(loader: DataLoader) -> Iterator[Iterator[list[Record]]]:
+    """A loader's batches, from workers that ignore Ctrl-C and SIGTERM.
+
+    Terminals and clusters signal every process of a job, and a dead worker would raise an error
+    in the trainer while it saves.
+    """
+    others = set(multiprocessing.active_children())
+    with contextlib.ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):  # Not on Windows. Workers inherit the mask.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        batches = (batch for batch in loader)
+    workers = set(multiprocessing.active_children()) - others
+    try:
+        yield batches
+    finally:
+        batches.close()
+        # A traceback can keep the loader alive, and Python's SIGTERM at exit would then hang.
+        for worker in workers:
+            worker.kill()

@@ -1,0 +1,47 @@
+"""From a dataset record to the model's input."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import DatasetMapper, detection_utils
+from detectron2.data import transforms as T
+from detectron2.utils.file_io import PathManager
+from PIL import Image
+
+from .images import read_rgb
+from .samples import Record
+
+
+class Mapper(DatasetMapper):
+    """Detectron2's mapper on our image reader. `extra` augmentations follow the config's."""
+
+    @classmethod
+    def from_config(
+        cls, cfg: CfgNode, is_train: bool = True, extra: Sequence[T.Augmentation] = ()
+    ) -> dict[str, Any]:
+        settings = super().from_config(cfg, is_train)
+        if not is_train:  # With one size to choose from, it draws no random number.
+            sizes = (cfg.INPUT.MIN_SIZE_TEST,), cfg.INPUT.MAX_SIZE_TEST
+            settings["augmentations"] = [T.ResizeShortestEdge(*sizes, "choice")]
+        settings["augmentations"] += extra
+        return settings
+
+    def __call__(self, record: Record) -> Record:
+        pixels = read_rgb(PathManager.get_local_path(record["file_name"]))
+        return self.from_pixels(pixels, copy.deepcopy(record))
+
+    def from_pixels(self, rgb: np.ndarray, record: Record) -> Record:
+        """Complete `record` with the image and, for training, its objects."""
+        detection_utils.check_image_size(record, rgb)
+        pixels = detection_utils.convert_PIL_to_numpy(Image.fromarray(rgb), self.image_format)
+        sample = T.AugInput(pixels.copy())
+        transforms = self.augmentations(sample)
+        record["image"] = torch.from_numpy(sample.image.transpose(2, 0, 1).copy())
+        if self.is_train:
+            self._transform_annotations(record, transforms, sample.image.shape[:2])
+        record.pop("annotations", None)
+        return record

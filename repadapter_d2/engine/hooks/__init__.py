@@ -1,0 +1,1 @@
+"""What happens between steps, one hook a file. `fit` lists them in order."""

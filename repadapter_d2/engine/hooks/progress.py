@@ -1,0 +1,52 @@
+"""A progress bar, metrics.json every 20 steps, and a line in the log every minute."""
+
+import contextlib
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from detectron2.engine import HookBase
+from detectron2.utils.events import JSONWriter
+from tqdm import tqdm
+
+from ...files import writing
+from ...logs import logger
+
+
+class Progress(HookBase):
+    def __init__(self, metrics: Path) -> None:
+        self.path, self.writer = metrics, JSONWriter(str(metrics))
+        self.printed, self.closing = -float("inf"), contextlib.ExitStack()
+        self.closing.callback(self.writer.close)
+
+    def before_train(self) -> None:
+        self.write()  # A resumed run may have validated already.
+        steps = {"initial": self.trainer.start_iter, "total": self.trainer.max_iter}
+        interval = 0.2 if sys.stderr.isatty() else 5  # A job's log keeps every redraw.
+        self.bar = tqdm(desc="Training", unit="step", mininterval=interval, leave=False, **steps)
+        self.closing.enter_context(self.bar)
+
+    def write(self) -> None:
+        with writing(self.path):
+            self.writer.write()
+
+    def after_step(self) -> None:
+        trainer, storage = self.trainer, self.trainer.storage
+        step, total = trainer.iter + 1, trainer.max_iter
+        loss = f"loss {storage.history('total_loss').median(20):.3f}"
+        self.bar.set_postfix_str(loss, refresh=False)
+        self.bar.update()
+        if step % 20 == 0 or trainer.saved:
+            self.write()
+        if time.monotonic() - self.printed >= 60 and step < total:
+            self.printed = time.monotonic()
+            pace = storage.history("time").avg(100)
+            logger.info(
+                f"step {step}/{total}  {loss}  rate {storage.history('lr').latest():.2g}  "
+                f"{pace:.2f} s/step  ETA {timedelta(seconds=round(pace * (total - step)))}"
+            )
+
+    def after_train(self) -> None:
+        with writing(self.path):
+            self.closing.close()

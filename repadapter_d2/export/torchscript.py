@@ -1,0 +1,27 @@
+"""A TorchScript file, which runs with torch and torchvision alone."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from torch import Tensor
+
+from ..files import write_atomically, write_json
+from .traceable import description, tensor_detector
+from .verify import compare
+
+
+@torch.no_grad()
+def write_torchscript(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> float:
+    wrapper, buffer = tensor_detector(model, cfg, image), io.BytesIO()
+    traced = torch.jit.trace(wrapper, image.float(), check_trace=False)
+    torch.jit.save(traced, buffer, {"model.json": json.dumps(description(cfg))})
+    loaded = torch.jit.load(io.BytesIO(buffer.getvalue()))
+    loaded.threshold.zero_()
+    error = compare(wrapper.model, loaded, image)
+    write_json(folder / "model.json", description(cfg))
+    write_atomically(folder / "model.ts", buffer.getbuffer())
+    return error

@@ -1,0 +1,63 @@
+"""The detector as a function of tensors, for the formats that are traced."""
+
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_image
+from torch import Tensor, nn
+
+from ..errors import UserError
+from ..runs.stock import record
+from .verify import verified_stock
+
+OUTPUTS = ["boxes", "scores", "classes", "masks"]
+
+
+class TensorDetector(nn.Module):
+    """A stock detector from one (3, H, W) image to plain tensors.
+
+    It calls the heads' parts itself, because their own `forward` counts boxes with `len`, which
+    a trace would keep as a constant.
+    """
+
+    def __init__(self, model: Any, threshold: float) -> None:
+        super().__init__()
+        self.model = model
+        # A tensor, so that the check can lower it in the very graph that is written.
+        self.register_buffer("threshold", torch.tensor(threshold))
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        images = self.model.preprocess_image([{"image": image}])
+        features = self.model.backbone(images.tensor)
+        proposals = self.model.proposal_generator(images, features)[0][0].proposal_boxes
+        heads, predictor = self.model.roi_heads, self.model.roi_heads.box_predictor
+        levels = [features[name] for name in heads.box_in_features]
+        logits, deltas = predictor(heads.box_head(heads.box_pooler(levels, [proposals])))
+        found, _ = fast_rcnn_inference_single_image(
+            predictor.box2box_transform.apply_deltas(deltas, proposals.tensor),
+            logits.softmax(dim=1),
+            images.image_sizes[0],
+            self.threshold,
+            predictor.test_nms_thresh,
+            predictor.test_topk_per_image,
+        )
+        outputs = (found.pred_boxes.tensor, found.scores, found.pred_classes)
+        if not heads.mask_on:
+            return outputs
+        logits = heads.mask_head.layers(heads.mask_pooler(levels, [found.pred_boxes]))
+        channel = found.pred_classes * int(heads.mask_head.predictor.out_channels > 1)
+        rows = torch.arange(channel.shape[0], device=channel.device)
+        return *outputs, logits[rows, channel].sigmoid()
+
+
+def tensor_detector(model: Any, cfg: CfgNode, image: Tensor) -> TensorDetector:
+    if (heads := cfg.MODEL.ROI_HEADS.NAME) != "StandardROIHeads":
+        raise UserError(f"TorchScript and ONNX export need StandardROIHeads, not {heads}.")
+    stock, _ = verified_stock(model, cfg, image)
+    return TensorDetector(stock, cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST).eval()
+
+
+def description(cfg: CfgNode) -> dict[str, Any]:
+    sizes = {"short_side": cfg.INPUT.MIN_SIZE_TEST, "longest_side": cfg.INPUT.MAX_SIZE_TEST}
+    return {**record(cfg), "resize": sizes, "outputs": OUTPUTS[: 3 + cfg.MODEL.MASK_ON]}

@@ -1,0 +1,77 @@
+"""The rules of docs/architecture.md."""
+
+import ast
+import graphlib
+import importlib.util
+import re
+from collections import Counter
+
+import pytest
+
+from .support import ROOT, python
+
+PACKAGE = ROOT / "repadapter_d2"
+FILES = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")}
+FILES = {name.removesuffix(".__init__"): path for name, path in FILES.items()}
+
+
+def imported(module, source):
+    """The modules of this package that `source` imports, in whatever way and wherever."""
+    package = module if FILES[module].stem == "__init__" else module.rpartition(".")[0]
+    for node in ast.walk(ast.parse(source)):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = [n if (n := f"{base}.{alias.name}") in FILES else base for alias in node.names]
+        yield from (name for name in names if name in FILES and name != module)
+
+
+IMPORTS = {name: set(imported(name, path.read_text())) for name, path in FILES.items()}
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["import repadapter_d2.cli", "from repadapter_d2 import cli", "def f():\n from ..cli import x"],
+)
+def test_every_form_of_import_is_seen(line):
+    assert list(imported("repadapter_d2.layers.block", line)) == ["repadapter_d2.cli"]
+
+
+def test_imports_point_down_the_manuals_table():
+    table = (ROOT / "docs/architecture.md").read_text().partition("## Layout")[2].split("## ")[0]
+    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    order = [name for cell in cells for name in re.findall(r"`(\w+)(?:/|\.py)`", cell)]
+
+    def level(module):
+        return order.index([*module.split("."), "__init__"][1])
+
+    assert [(a, b) for a in FILES for b in IMPORTS[a] if level(b) < level(a)] == []
+
+
+def test_no_import_circle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(FILES)
+
+
+def test_no_two_modules_are_named_alike():
+    stems = Counter(re.sub("(ing|er|or|ed|e)?s?$", "", name.split(".")[-1]) for name in FILES)
+    assert [stem for stem, count in stems.items() if count > 1] == []
+
+
+def test_only_planning_assigns_config_keys():
+    planners = ("plan", "config", "data.catalog", "pretrained.preprocessing")
+    found = []
+    for name, path in FILES.items():
+        if not name.removeprefix("repadapter_d2.").startswith(planners):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Attribute):
+                    writes = isinstance(node.ctx, ast.Store) and node.attr.isupper()
+                    found += [name] * (writes or node.attr.startswith(("defrost", "merge_from")))
+                found += [name] * (isinstance(node, ast.Name) and node.id == "assign")
+    assert found == []
+
+
+def test_layers_need_no_detectron2():
+    code = "import sys; sys.modules['detectron2'] = None; import repadapter_d2.layers as l"
+    assert "adapt" in python("-c", code + "; print(l.__all__)").stdout
