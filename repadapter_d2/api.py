@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from detectron2.utils import comm
 from .engine.calibration import calibrated
 from .engine.fit import fit
 from .engine.isolation import isolated
-from .engine.rehearsal import rehearse
+from .engine.rehearsal import rehearse, timed
 from .errors import UserError
 from .evaluation import score
 from .evaluation.scores import Scores
@@ -23,7 +23,8 @@ from .export.merged import Merging
 from .inference.single import Picture, Predictor
 from .logs import console_log, log_file, logger
 from .modeling.detector import build_detector
-from .plan.decide import plan_scoring, plan_training
+from .plan.afterwards import plan_scoring
+from .plan.decide import plan_training
 from .plan.request import given_keys, load_config
 from .pretrained import load_weights
 from .runs.folder import RunFolder
@@ -38,32 +39,36 @@ def train(
     augmentations: Sequence[Augmentation] = (),
     hooks: Sequence[HookBase] = (),
     resume: bool = False,
+    minutes: float | None = None,
 ) -> "Run":
     """Train a detector, and return its run.
 
     Args:
-        config: a YAML file, a packaged one's name, or a config, which is not changed.
+        config: a YAML file, a packaged one's name, or a config, which is not changed. With none,
+            the recipe is planned from the data and the machine.
         data: a folder of labelled images.
         output: the run folder, in place of OUTPUT_DIR.
         options: config keys and their values, such as {"SOLVER.MAX_ITER": 500}.
         augmentations: applied to each training image after the config's own.
         hooks: run after each step, before its checkpoint.
         resume: go on with the run in the folder, if there is one.
+        minutes: fit the schedule to this much time.
     """
-    for given, kinds in ((augmentations, (Augmentation, Transform)), (hooks, (HookBase,))):
-        if wrong := [each for each in given if not isinstance(each, kinds)]:
+    for objects, kinds in ((augmentations, (Augmentation, Transform)), (hooks, (HookBase,))):
+        if wrong := [each for each in objects if not isinstance(each, kinds)]:
             raise UserError(f"{wrong[0]!r} is not an object of Detectron2's {kinds[0].__name__}.")
     settings = {**(options or {}), **({} if output is None else {"OUTPUT_DIR": output})}
     overrides = [word for pair in settings.items() for word in pair]
     request = load_config(config, overrides, data)
+    given = given_keys(request)
     folder = RunFolder(Path(request.OUTPUT_DIR).expanduser().absolute())
     with isolated(), log_file() as log, FolderLock(folder) as lock:
-        plan = plan_training(request, resume, augmentations)
+        plan = plan_training(request, resume, augmentations, minutes, partial(timed, given=given))
         at_end = plan.checkpoint and plan.checkpoint.step == plan.cfg.SOLVER.MAX_ITER
         if at_end and all(comm.all_gather(folder.summary.exists())):
             logger.info("This run has already finished. Raise SOLVER.MAX_ITER to go on.")
         else:
-            rehearse(plan, given_keys(request))
+            rehearse(plan, given)
             lock.claim()
             log.open(folder.path)
             fit(plan, hooks, Merging(folder.merged))

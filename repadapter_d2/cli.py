@@ -38,14 +38,15 @@ def build_parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub.add_argument
 
-    def config_arguments(add: Any) -> None:
-        add("--config-file", required=True, metavar="YAML", help="a path, or a packaged name")
+    def config_arguments(add: Any, required: bool = True) -> None:
+        add("--config-file", required=required, metavar="YAML", help="a path, or a packaged name")
         add("--data", metavar="DIR", help="a COCO or VOC folder")
         add("overrides", nargs="*", metavar="KEY VALUE", help="config overrides")
 
     custom = "--config-file custom/faster_rcnn_R_18_FPN.yaml --data my_data"
-    add = command(train, f"{custom} OUTPUT_DIR output/mine")
-    config_arguments(add)
+    add = command(train, "--data my_data --minutes 10 OUTPUT_DIR output/mine")
+    config_arguments(add, required=False)
+    add("--minutes", type=float, help="fit the schedule to this much time")
     add("--resume", action="store_true", help="go on with the run in OUTPUT_DIR")
     add("--eval-only", action="store_true", help="score the run, or the MODEL.WEIGHTS given here")
     add("--num-gpus", type=int, default=1, help="devices a machine (processes, on a CPU)")
@@ -93,7 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def train(args: argparse.Namespace) -> None:
-    """Train or score Faster or Mask R-CNN."""
+    """Train a detector. With no --config-file, the recipe is planned from your data."""
     import torch
 
     from .engine import launch, load_config
@@ -101,7 +102,7 @@ def train(args: argparse.Namespace) -> None:
     cfg = load_config(args.config_file, args.overrides, args.data)
     named = "MODEL.WEIGHTS" in args.overrides[::2] and not args.resume
     launch(
-        functools.partial(on_each_rank, cfg, args.resume, args.eval_only, named),
+        functools.partial(on_each_rank, cfg, args.resume, args.minutes, args.eval_only, named),
         cuda=torch.cuda.is_available() and cfg.MODEL.DEVICE != "cpu",
         devices=args.num_gpus,
         machines=args.num_machines,
@@ -110,14 +111,16 @@ def train(args: argparse.Namespace) -> None:
     )
 
 
-def on_each_rank(cfg: Any, resume: bool, eval_only: bool, named_weights: bool) -> None:
+def on_each_rank(
+    cfg: Any, resume: bool, minutes: float, eval_only: bool, named_weights: bool
+) -> None:
     from . import api
 
     with own_process():
         if eval_only:
             api.score_config(cfg, cfg.MODEL.WEIGHTS if named_weights else "")
         else:
-            api.train(cfg, resume=resume)
+            api.train(cfg, resume=resume, minutes=minutes)
 
 
 @contextlib.contextmanager

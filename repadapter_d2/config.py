@@ -17,6 +17,8 @@ def add_keys(cfg: CfgNode) -> None:
     # Which network to take from a MODEL.WEIGHTS file that holds several, such as "student".
     cfg.MODEL.WEIGHTS_KEY = ""
 
+    # Taken, with a warning, if MODEL.WEIGHTS is a download that fails.
+    cfg.MODEL.WEIGHTS_FALLBACK = ""
     # False trains with the stock ROIAlign and RPN on a CPU too. The results are the same.
     cfg.MODEL.CPU_KERNELS = True
 
@@ -62,9 +64,28 @@ def add_keys(cfg: CfgNode) -> None:
     # Weight of the loss on the positive part of each flow's log-determinant.
     transfer.SNF.PENALTY = 0.0
 
+    # The class score's target is the refined box's IoU; the rest goes to the background.
+    cfg.MODEL.ROI_BOX_HEAD.IOU_TARGET = False
+    # Weight of a GIoU loss on the refined boxes, beside BBOX_REG_LOSS_TYPE's.
+    cfg.MODEL.ROI_BOX_HEAD.GIOU_WEIGHT = 0.0
+
+    # Brightness, contrast and saturation each vary by up to this share.
+    cfg.INPUT.COLOR_JITTER = 0.0
+    # The training size varies by up to this share.
+    cfg.INPUT.SCALE_JITTER = 0.0
+    # For images that have no top, such as microscopy and aerial ones.
+    cfg.INPUT.VERTICAL_FLIP = False
+    cfg.INPUT.QUARTER_TURNS = False
+
     solver = cfg.SOLVER
-    # "SGD" or "AdamW".
+    # "SGD", "AdamW", or "Muon" for the hidden kernels outside the ResNet and AdamW for the rest.
     solver.OPTIMIZER = "SGD"
+    # Multiplies the ResNet's learning rate, whatever the method.
+    solver.BACKBONE_LR_FACTOR = 1.0
+    # Run each device's images of a step in this many parts, to save memory.
+    solver.ACCUMULATE = 1
+    # Stop after this many validations with no better AP. 0: never.
+    solver.PATIENCE = 0
     # With MAX_ITER 0, train for EPOCHS passes over the data, but at least MIN_ITER steps.
     solver.EPOCHS = 12.0
     solver.MIN_ITER = 0

@@ -14,7 +14,7 @@ from PIL import Image
 from .api import train
 from .config import derived, stock_config
 from .data.images import read_rgb
-from .drawing import draw_detections
+from .drawing import contact_sheet, draw_detections
 from .files import require_empty, save_image
 from .logs import logger
 from .plan.request import load_config
@@ -53,10 +53,8 @@ def stock_predictions(merged: Path, files: list[Path]) -> Image.Image:
     cfg = stock_config(yaml.safe_load((merged / "config.yaml").read_bytes()))
     predictor = DefaultPredictor(derived(cfg, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.5}))
     classes = json.loads((merged / "classes.json").read_bytes())
-    side = 2 * SIZE
-    sheet = Image.new("RGB", (4 * side, 2 * side))
-    for index, file in enumerate(files):
-        image = Image.fromarray(read_rgb(file)).resize((side, side))
-        found = predictor(np.array(image)[:, :, ::-1])["instances"]
-        sheet.paste(draw_detections(image, found, classes), (index % 4 * side, index // 4 * side))
-    return sheet
+    images = [Image.fromarray(read_rgb(file)).resize((2 * SIZE, 2 * SIZE)) for file in files]
+    found = [predictor(np.array(image)[:, :, ::-1])["instances"] for image in images]
+    return contact_sheet(
+        [draw_detections(*each, classes) for each in zip(images, found, strict=True)]
+    )

@@ -105,3 +105,12 @@ def stock_detector(settings, state):
     model = build_model(cfg)
     model.load_state_dict(state)
     return model.eval()
+
+
+def zoo_file(name):
+    """One of Detectron2's own configs. Importing `model_zoo` would need pkg_resources."""
+    import detectron2
+
+    package = Path(detectron2.__file__).parent
+    places = (package / "model_zoo/configs" / name, package.parent / "configs" / name)
+    return str(next(path for path in places if path.exists()))

@@ -3,8 +3,10 @@ _BASE_: ../Base-RCNN-FPN.yaml
 MODEL:
   RESNETS: {NORM: FrozenBN}  # Statistics from two small images cost accuracy.
   TRANSFER: {FILTER_NORM: 10.0}  # So that one rate suits every source of weights.
+  ROI_BOX_HEAD: {IOU_TARGET: true, GIOU_WEIGHT: 2.0, CLS_AGNOSTIC_BBOX_REG: true}
+  ROI_MASK_HEAD: {CLS_AGNOSTIC_MASK: true}
 SOLVER:
-  OPTIMIZER: AdamW
+  OPTIMIZER: Muon
   IMS_PER_BATCH: 2
   LR_SCHEDULER_NAME: WarmupCosineLR
   WARMUP_ITERS: 50
@@ -14,5 +16,5 @@ SOLVER:
 TEST:
   EVAL_PERIOD: 500
   PRECISE_BN: {NUM_ITER: 50}
-DATALOADER: {NUM_WORKERS: 2}
+DATALOADER: {NUM_WORKERS: 2, FILTER_EMPTY_ANNOTATIONS: false}
 OUTPUT_DIR: output/custom

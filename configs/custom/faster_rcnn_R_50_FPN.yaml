@@ -5,6 +5,7 @@ MODEL:
 INPUT:
   MIN_SIZE_TRAIN: [640, 672, 704, 736, 768, 800]
 SOLVER:
-  BASE_LR: 0.00025  # A quarter of ResNet-18's, for heads four times as wide.
+  BASE_LR: 0.00075  # A quarter of ResNet-18's, for heads four times as wide.
+  BACKBONE_LR_FACTOR: 0.33
   EPOCHS: 24.0
   MIN_ITER: 2000

@@ -16,8 +16,9 @@ from detectron2.data.common import AspectRatioGroupedDataset
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
+from ..logs import logger
 from .mapper import Mapper
-from .samples import Record
+from .samples import Record, learned_objects
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -36,6 +37,19 @@ def reseed(*place: object) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def training_records(names: Sequence[str], only_with_objects: bool) -> list[Record]:
+    records = get_detection_dataset_dicts(names, filter_empty=False)
+    if only_with_objects and (empty := sum(not x.get("annotations") for x in records)):
+        logger.warning(
+            f"{empty} training images have no objects, and are left out. To learn from them what "
+            "is background, set DATALOADER.FILTER_EMPTY_ANNOTATIONS False."
+        )
+    # An image of nothing but crowd regions is no background.
+    return [
+        x for x in records if learned_objects(x) or not (only_with_objects or x.get("annotations"))
+    ]
+
+
 class Batches:
     """Endless batches. Each depends on the seed, the rank, its stream and its number alone."""
 
@@ -43,9 +57,7 @@ class Batches:
         self.loader, self.seed, self.rank = cfg.DATALOADER, cfg.SEED, comm.get_rank()
         self.size = cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
         self.mapper = Mapper(cfg, True, extra=augmentations)
-        records = get_detection_dataset_dicts(
-            cfg.DATASETS.TRAIN, self.loader.FILTER_EMPTY_ANNOTATIONS
-        )
+        records = training_records(cfg.DATASETS.TRAIN, self.loader.FILTER_EMPTY_ANNOTATIONS)
         self.records = DatasetFromList(records, copy=False)
         grouped = self.loader.ASPECT_RATIO_GROUPING
         self.shapes = [{s: x[s] if grouped else 0 for s in ("width", "height")} for x in records]

@@ -14,8 +14,11 @@ from ..logs import logger
 from .benchmarks import find_benchmark, require_files
 from .checks.report import Report
 from .checks.splits import Checked, check_own_data, check_sources, shuffled
+from .findings import Findings
+from .formats import READERS
 from .formats.layout import LAYOUTS, find_sources, source_at
-from .samples import Record, Sample, Source
+from .masks import is_rectangle
+from .samples import Record, Sample, Source, learned_objects
 
 PATH_KEYS = ("TRAIN_ANNOTATIONS", "TRAIN_IMAGES", "VAL_ANNOTATIONS", "VAL_IMAGES")
 
@@ -36,12 +39,22 @@ def prepare_data(cfg: CfgNode, *, training: bool = True) -> int:
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(data.CLASSES)
 
     train = [record for name in train_names for record in DatasetCatalog.get(name)]
-    objects = [x for record in train for x in record.get("annotations", []) if not x.get("iscrowd")]
+    objects = [x for record in train for x in learned_objects(record)]
     if cfg.MODEL.MASK_ON and not all("segmentation" in x for x in objects):
         raise UserError(f"{', '.join(train_names)}: MODEL.MASK_ON needs a 'segmentation' each.")
     if cfg.MODEL.MASK_ON and not all(isinstance(x["segmentation"], list) for x in objects):
         cfg.INPUT.MASK_FORMAT = "bitmask"
     return len(train)
+
+
+def has_outlines(data: CfgNode) -> bool:
+    """Whether every object of the user's own data has a mask, and not all are just their box."""
+    if not (data.DIR or data.TRAIN_ANNOTATIONS):
+        return False
+    splits = [READERS[each.format](each, Findings()) for each in _own_sources(data).values()]
+    labels = [x for split in splits for s in split.samples for x in s.labels if not x.crowd]
+    boxlike = sum(is_rectangle(label.segmentation) for label in labels)
+    return all(label.segmentation for label in labels) and boxlike < len(labels)
 
 
 def _prepare_own_data(cfg: CfgNode, training: bool) -> None:
@@ -69,11 +82,6 @@ def _prepare_own_data(cfg: CfgNode, training: bool) -> None:
     data.TRAIN = (f"{prefix}_train",) if "train" in checked.splits else ()
     data.TEST = (f"{prefix}_{scored}",)
     data.CLASSES = checked.classes
-    limit = cfg.TEST.DETECTIONS_PER_IMAGE
-    for sample in checked.splits[scored]:
-        if len(sample.labels) > limit:
-            kind = f"Images with more objects than TEST.DETECTIONS_PER_IMAGE ({limit}), capping AP"
-            checked.findings.warn(kind, sample.where())
     _log(checked)
 
 

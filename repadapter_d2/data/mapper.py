@@ -12,8 +12,9 @@ from detectron2.data import transforms as T
 from detectron2.utils.file_io import PathManager
 from PIL import Image
 
+from .augmentation import with_our_keys
 from .images import read_rgb
-from .samples import Record
+from .samples import Record, learned_objects
 
 
 class Mapper(DatasetMapper):
@@ -24,7 +25,9 @@ class Mapper(DatasetMapper):
         cls, cfg: CfgNode, is_train: bool = True, extra: Sequence[T.Augmentation] = ()
     ) -> dict[str, Any]:
         settings = super().from_config(cfg, is_train)
-        if not is_train:  # With one size to choose from, it draws no random number.
+        if is_train:
+            settings["augmentations"] = with_our_keys(settings["augmentations"], cfg.INPUT)
+        else:  # With one size to choose from, it draws no random number.
             sizes = (cfg.INPUT.MIN_SIZE_TEST,), cfg.INPUT.MAX_SIZE_TEST
             settings["augmentations"] = [T.ResizeShortestEdge(*sizes, "choice")]
         settings["augmentations"] += extra
@@ -41,7 +44,10 @@ class Mapper(DatasetMapper):
         sample = T.AugInput(pixels.copy())
         transforms = self.augmentations(sample)
         record["image"] = torch.from_numpy(sample.image.transpose(2, 0, 1).copy())
-        if self.is_train:
-            self._transform_annotations(record, transforms, sample.image.shape[:2])
+        size = sample.image.shape[:2]
+        if self.is_train and learned_objects(record):
+            self._transform_annotations(record, transforms, size)
+        elif self.is_train:  # The stock way fails here if it has to recompute boxes from masks.
+            record["instances"] = detection_utils.annotations_to_instances([], size)
         record.pop("annotations", None)
         return record

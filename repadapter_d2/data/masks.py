@@ -25,6 +25,16 @@ def mask_extent(segmentation: Any) -> list[float] | None:
         return None
 
 
+def is_rectangle(segmentation: Any) -> bool:
+    """Whether it is one upright rectangle, as some tools write for a box."""
+    try:
+        (points,) = _parse_polygons(segmentation)
+    except ValueError:
+        return False
+    corners = np.unique(points.round(1), axis=0)
+    return len(corners) in (2, 4) and all(len(set(axis)) <= 2 for axis in corners.T)
+
+
 def repair_mask(sample: Sample, label: Label, findings: Findings) -> bool:
     """Put the label's mask into standard form. False if the object is to be dropped."""
     assert sample.size

@@ -9,6 +9,10 @@ from detectron2.structures import BoxMode
 Record = dict[str, Any]
 
 
+def learned_objects(record: Record) -> list[dict[str, Any]]:
+    return [x for x in record.get("annotations", []) if not x.get("iscrowd")]
+
+
 @dataclass(frozen=True)
 class Source:
     """Where one split is. `labels` is a JSON, a split list, or a folder of XML or of id maps."""

@@ -12,7 +12,7 @@ from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 from ..data.batches import Batches
 from ..layers.norms import pool_moments
 from ..logs import logger
-from ..plan.decide import plan_recalibration
+from ..plan.afterwards import plan_recalibration
 from ..runs.checkpoint import Checkpoint
 
 

@@ -9,12 +9,14 @@ import torch
 import torch.distributed as dist
 from detectron2.engine import TrainerBase
 from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data.batches import Batches, reseed
 from ..errors import Diverged
 from ..evaluation.curves import pretrained_scales
+from ..logs import logger
 from ..modeling.detector import build_detector
 from ..plan.decide import Plan
 from ..pretrained import load_weights
@@ -56,8 +58,18 @@ class Trainer(TrainerBase):
     def train(self) -> None:
         if self.saved:
             self.load_state_dict({"iteration": self.iter, "hooks": self.saved.hooks})
-        with self.data.stream("training", self.start_iter) as self.batches:
-            super().train(self.start_iter, self.max_iter)
+        logger.debug(f"Starting training from iteration {self.iter}")
+        stream = self.data.stream("training", self.iter)
+        with stream as self.batches, EventStorage(self.iter) as self.storage:
+            try:
+                self.before_train()
+                while self.iter < self.max_iter:  # Which a hook may lower, to stop early.
+                    self.before_step()
+                    self.run_step()
+                    self.after_step()
+                    self.iter += 1
+            finally:
+                self.after_train()
 
     def is_due(self, step: int, period: int) -> bool:
         return step == self.max_iter or (period > 0 and step % period == 0)

@@ -2,11 +2,14 @@
 
 import copy
 import dataclasses
+import statistics
+import time
 import traceback
 from typing import Any
 
 import torch
 from detectron2.data import DatasetCatalog
+from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
 from ..config import default_config, derived, flatten
@@ -14,6 +17,7 @@ from ..data.mapper import Mapper
 from ..errors import Diverged, UserError
 from ..evaluation import build_evaluator
 from ..logs import muted
+from ..plan.budget import Pace
 from ..plan.decide import Plan
 from .loop import Trainer
 
@@ -21,10 +25,18 @@ from .loop import Trainer
 INNOCENT = ("DATASETS.", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.DEVICE", "SEED", "SOLVER.MAX_ITER")
 
 
-def rehearse(plan: Plan, given: dict[str, Any]) -> None:
+def timed(plan: Plan, given: dict[str, Any]) -> Pace:
+    """The slowest rank's pace."""
+    # A trained RPN gives more positives, which cost the mask head's time. A lower bar does too.
+    eager = {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.25]} if plan.cfg.MODEL.MASK_ON else {}
+    plan = dataclasses.replace(plan, cfg=derived(plan.cfg, eager))
+    return Pace(*map(max, zip(*comm.all_gather(rehearse(plan, given, steps=12)), strict=True)))
+
+
+def rehearse(plan: Plan, given: dict[str, Any], steps: int = 1) -> Pace:
     """A failure that undoing the user's keys cures is a mistake. Any other is a bug."""
     try:
-        trial(plan, {})
+        return trial(plan, {}, steps)
     except Exception as error:
         if isinstance(error, UserError) and not isinstance(error, Diverged):
             raise
@@ -50,16 +62,30 @@ def evidence(key: str, value: Any, cause: str, trace: str) -> int:
 
 
 @muted()
-def trial(plan: Plan, changes: dict[str, Any]) -> None:
+def trial(plan: Plan, changes: dict[str, Any], steps: int = 1) -> Pace:
     cfg = derived(plan.cfg, changes | {"DATALOADER.NUM_WORKERS": 0, "TEST.PRECISE_BN.NUM_ITER": 1})
+    started = time.perf_counter()
     # The optimizer would share its moments with the checkpoint.
     trainer = Trainer(dataclasses.replace(plan, cfg=cfg, checkpoint=copy.deepcopy(plan.checkpoint)))
+    building = time.perf_counter() - started
     with trainer.data.stream("training") as trainer.batches, EventStorage() as trainer.storage:
-        trainer.run_step()
+        for _ in range(steps):
+            trainer.run_step()
+    # Workers hide the loading from a GPU. On a CPU they take their time from training.
+    hidden = cfg.MODEL.DEVICE != "cpu" and plan.cfg.DATALOADER.NUM_WORKERS > 0
+    whole, data = (trainer.storage.history(name).values() for name in ("time", "data_time"))
+    seconds = [a[0] - hidden * b[0] for a, b in zip(whole, data, strict=True)]
+
     model, mapper = trainer.model.eval(), Mapper(cfg, False)
+    tests = [(build_evaluator(cfg, name), DatasetCatalog.get(name)) for name in cfg.DATASETS.TEST]
+    times = []
     with torch.no_grad():
-        for name in cfg.DATASETS.TEST:
-            batch = [mapper(DatasetCatalog.get(name)[0])]
-            build_evaluator(cfg, name).process(batch, model(batch))
-        if not cfg.DATASETS.TEST:
-            model([mapper(trainer.data.records[0])])
+        for evaluator, records in tests or [(None, trainer.data.records)]:
+            for index in range(min(steps, 3, len(records))):
+                started, batch = time.perf_counter(), [mapper(records[index])]
+                found = model(batch)
+                if evaluator:
+                    evaluator.process(batch, found)
+                times.append(time.perf_counter() - started)
+    # The first steps are slow, while memory is claimed and kernels are chosen.
+    return Pace(statistics.mean(seconds[steps // 4 :]), statistics.median(times), building)

@@ -1,5 +1,6 @@
 """One optimisation step: precision, optimizer and schedule."""
 
+import contextlib
 from collections import defaultdict
 from typing import Any
 
@@ -7,10 +8,22 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.solver import build_lr_scheduler
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import UserError
 from ..methods import build_method
 from ..modeling.builders import find_resnet
+from .muon import Muon
+
+#: The layers whose outputs are predictions. Muon suits only hidden ones.
+LAST_LAYERS = (
+    "objectness_logits",
+    "anchor_deltas",
+    "cls_score",
+    "bbox_pred",
+    "predictor",
+    "lowres",
+)
 
 
 def autocast_dtype(cfg: CfgNode) -> torch.dtype | None:
@@ -33,20 +46,24 @@ class Solver:
         self.dtype = autocast_dtype(cfg)
         self.scaler = torch.amp.GradScaler(self.device_type, enabled=self.dtype == torch.float16)
         self.optimizer = self._optimizer(cfg.SOLVER, model)
+        self.parts = cfg.SOLVER.ACCUMULATE
         self.clipping = cfg.SOLVER.CLIP_GRADIENTS
         if self.clipping.CLIP_TYPE not in ("value", "norm"):
             raise UserError("SOLVER.CLIP_GRADIENTS.CLIP_TYPE must be value or norm.")
         self.scheduler = build_lr_scheduler(cfg, self.optimizer)
 
     def _optimizer(self, solver: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-        """At most six groups, where Detectron2 0.6 makes one for each tensor."""
+        """At most seven groups, where Detectron2 0.6 makes one for each tensor."""
         kinds = defaultdict(list)
         in_resnet = set(self.resnet.modules())
-        for module in model.modules():
+        for path, module in model.named_modules():
+            is_hidden = module not in in_resnet and not path.endswith(LAST_LAYERS)
             is_norm = isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm | nn.GroupNorm)
             for name, parameter in module.named_parameters(recurse=False):
                 if parameter.requires_grad:
                     kind = "norm" if is_norm else "bias" if name == "bias" else "weight"
+                    if solver.OPTIMIZER == "Muon" and is_hidden and parameter.dim() > 1:
+                        kind = "hidden"
                     kinds[module in in_resnet, kind].append(parameter)
         decays = {"norm": solver.WEIGHT_DECAY_NORM, "bias": solver.WEIGHT_DECAY_BIAS}
         groups = []
@@ -54,8 +71,10 @@ class Solver:
             rate = solver.BASE_LR * (solver.BIAS_LR_FACTOR if kind == "bias" else 1)
             decay = solver.WEIGHT_DECAY if decays.get(kind) is None else decays[kind]
             if backbone:
-                rate, decay = rate * self.method.rate_factor, decay * self.method.weight_decay
-            groups.append({"params": parameters, "lr": rate, "weight_decay": decay})
+                rate *= solver.BACKBONE_LR_FACTOR * self.method.rate_factor
+                decay *= self.method.weight_decay
+            settings = {"lr": rate, "weight_decay": decay, "muon": kind == "hidden"}
+            groups.append({"params": parameters, **settings})
         # On CPU, foreach is only a loop. On CUDA, fused SGD mishandles a first step that the
         # gradient scaler skips.
         speed: dict[str, Any] = {"fused": True} if self.device_type == "cpu" else {"foreach": True}
@@ -63,9 +82,9 @@ class Solver:
             return torch.optim.SGD(
                 groups, momentum=solver.MOMENTUM, nesterov=solver.NESTEROV, **speed
             )
-        if solver.OPTIMIZER == "AdamW":
-            return torch.optim.AdamW(groups, **speed)
-        raise UserError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; choose SGD or AdamW.")
+        if solver.OPTIMIZER in ("AdamW", "Muon"):
+            return (Muon if solver.OPTIMIZER == "Muon" else torch.optim.AdamW)(groups, **speed)
+        raise UserError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; choose SGD, AdamW or Muon.")
 
     @property
     def rate(self) -> float:
@@ -77,12 +96,20 @@ class Solver:
 
     def backward(self, model: nn.Module, batch: list[dict]) -> dict[str, Tensor]:
         """Compute the gradients, and return the named losses."""
-        with self.autocast():
-            losses = model(batch)
-        losses.update(self.method.penalties(self.resnet))
         self.optimizer.zero_grad()
-        self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
-        return losses
+        totals: dict[str, Any] = defaultdict(float)
+        size = len(batch) // self.parts
+        for start in range(0, len(batch), size):
+            # Ranks exchange their gradients once, after the last part.
+            waits = isinstance(model, DistributedDataParallel) and start + size < len(batch)
+            with model.no_sync() if waits else contextlib.nullcontext():  # type: ignore[operator]
+                with self.autocast():
+                    losses = model(batch[start : start + size])
+                losses.update(self.method.penalties(self.resnet))
+                self.scaler.scale(torch.stack(list(losses.values())).sum() / self.parts).backward()
+            for name, loss in losses.items():
+                totals[name] += loss.detach() / self.parts
+        return totals
 
     def update(self, step: int) -> None:
         for parameter in self.method.resting(self.resnet, step):

@@ -10,7 +10,7 @@ from ..engine.calibration import calibrated
 from ..engine.isolation import isolated
 from ..errors import UserError
 from ..files import require_empty
-from ..plan.decide import another_trainers_config
+from ..plan.afterwards import another_trainers_config
 from ..runs.folder import RunFolder
 from ..runs.opening import Stored
 from ..runs.stock import merged_file

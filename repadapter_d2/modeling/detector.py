@@ -7,10 +7,12 @@ from detectron2.config import CfgNode
 from detectron2.layers import NaiveSyncBatchNorm
 from detectron2.layers import ROIAlign as StockROIAlign
 from detectron2.modeling import build_model
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from fvcore.nn.precise_bn import get_bn_modules
 
 from ..layers.norms import at_least_float32
 from ..methods.base import conv_layers
+from .box_losses import QualityOutputLayers
 from .builders import find_resnet
 from .roi_align import ROIAlign
 from .sparse_conv import SparseGradientConv
@@ -26,10 +28,13 @@ class Float32SyncBatchNorm(NaiveSyncBatchNorm):
 def build_detector(cfg: CfgNode) -> Any:
     model = build_model(cfg).to(memory_format=torch.channels_last)
     on_cpu, kernels = cfg.MODEL.DEVICE == "cpu", cfg.MODEL.CPU_KERNELS
+    box_head = cfg.MODEL.ROI_BOX_HEAD
     for name, part in list(model.named_modules()):
         if isinstance(part, StockROIAlign) and part.aligned:
             settings = part.output_size[0], part.spatial_scale, part.sampling_ratio
             model.set_submodule(name, ROIAlign(*settings, kernels))
+        elif type(part) is FastRCNNOutputLayers and (box_head.IOU_TARGET or box_head.GIOU_WEIGHT):
+            model.set_submodule(name, QualityOutputLayers(cfg, part).to(model.device))
         # PyTorch's SyncBatchNorm needs CUDA.
         elif type(part) is NaiveSyncBatchNorm or (on_cpu and type(part) is torch.nn.SyncBatchNorm):
             mode = getattr(part, "_stats_mode", "N")

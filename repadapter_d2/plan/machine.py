@@ -45,6 +45,11 @@ def scale_to_devices(cfg: CfgNode) -> None:
             f"SOLVER.IMS_PER_BATCH {solver.IMS_PER_BATCH} cannot be shared by {reference} "
             f"device(s).{advice if solver.REFERENCE_WORLD_SIZE else ''}"
         )
+    if solver.IMS_PER_BATCH // reference % solver.ACCUMULATE:
+        raise UserError(
+            f"SOLVER.ACCUMULATE {solver.ACCUMULATE} must divide each device's share of "
+            f"SOLVER.IMS_PER_BATCH {solver.IMS_PER_BATCH}."
+        )
     if reference != devices:
         cfg.update(DefaultTrainer.auto_scale_workers(cfg, devices))
         logger.info(
@@ -65,3 +70,11 @@ def fit_to_data(cfg: CfgNode, images: int) -> None:
     solver.WARMUP_ITERS = min(solver.WARMUP_ITERS, solver.MAX_ITER - 1)
     precise = cfg.TEST.PRECISE_BN
     precise.NUM_ITER = min(precise.NUM_ITER, math.ceil(steps_an_epoch))
+
+
+def warn_of_caps(cfg: CfgNode, objects: int) -> None:
+    caps = {"TEST.DETECTIONS_PER_IMAGE": cfg.TEST.DETECTIONS_PER_IMAGE}
+    caps["MODEL.RPN.POST_NMS_TOPK_TEST"] = cfg.MODEL.RPN.POST_NMS_TOPK_TEST
+    for key, cap in caps.items():
+        if 0 < cap < objects:
+            logger.warning(f"An image has {objects} objects, but {key} is {cap}, which caps AP.")

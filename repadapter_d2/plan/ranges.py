@@ -23,11 +23,14 @@ RANGES = {
         lambda x: not x or 8 <= x <= 2**14,
     ),
     "MAX_SIZE_(TRAIN|TEST)": ("8 or more", lambda x: x >= 8),
-    "SCORE_THRESH_TEST|MOMENTUM|OFFSET": ("0 or more and below 1", lambda x: 0 <= x < 1),
+    "SCORE_THRESH_TEST|MOMENTUM|OFFSET|JITTER": ("0 or more and below 1", lambda x: 0 <= x < 1),
     "FRACTION|GAMMA|NMS_THRESH(_TEST)?": ("above 0 and at most 1", lambda x: 0 < x <= 1),
     "THRESHOLDS|IOUS|WARMUP_FACTOR": ("from 0 to 1", lambda x: 0 <= x <= 1),
     "BASE_LR|STD|SIZES|RATIOS|CROP.SIZE|_DIM|CHANNELS|GROUPS?|RESOLUTION|PER_IMAGE|TOPK_(TRAIN|TEST)"
-    "|REG_WEIGHTS|CLIP_VALUE|NORM_TYPE|CANDIDATES": ("above 0", lambda x: x > 0),
+    "|REG_WEIGHTS|CLIP_VALUE|NORM_TYPE|BACKBONE_LR_FACTOR|ACCUMULATE": (
+        "above 0",
+        lambda x: x > 0,
+    ),
     "": ("0 or more", lambda x: x >= 0),
 }
 

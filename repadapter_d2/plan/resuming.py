@@ -9,10 +9,11 @@ from detectron2.utils import comm
 
 from ..config import as_builtins, assign, flatten
 from ..errors import UserError
-from ..logs import logger
+from ..logs import logger, muted
 from ..pretrained.origin import CONFIG_KEYS
 from ..runs.checkpoint import Checkpoint
 from ..runs.folder import RunFolder
+from .machine import scale_to_devices
 from .request import OF_ONE_DATASET
 
 #: A resumed run is the same model, so keys that start like these may not change.
@@ -25,7 +26,7 @@ FIXED = (
 FREE = (
     *("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.TRANSFER.REP_ADAPTER.FUSE"),
     *("SOLVER.CHECKPOINT_PERIOD", "SOLVER.KEEP_CHECKPOINTS", "TEST.EVAL_PERIOD"),
-    *("DATALOADER.NUM_WORKERS", "MODEL.CPU_KERNELS"),
+    *("DATALOADER.NUM_WORKERS", "MODEL.CPU_KERNELS", "SOLVER.PATIENCE"),
 )
 #: A packaged config's name states these, so to choose another file is to change them.
 NAMED = ("MODEL.META_ARCHITECTURE", "MODEL.ROI_HEADS.NAME", "MODEL.MASK_ON", "MODEL.RESNETS.DEPTH")
@@ -48,6 +49,19 @@ def checkpoint_to_resume(folder: RunFolder, resume: bool) -> Checkpoint | None:
     checkpoint = Checkpoint.load(path)
     logger.info(f"Resuming from {path.name}, after step {checkpoint.step}.")
     return checkpoint
+
+
+def continue_from(resumed: Checkpoint, cfg: CfgNode, given: Collection[str]) -> None:
+    """Lay the user's keys over the run's, with both schedules scaled to today's devices."""
+    saved, scales = resumed.cfg.clone(), cfg.SOLVER.REFERENCE_WORLD_SIZE
+    before = saved.SOLVER.REFERENCE_WORLD_SIZE
+    if scales:
+        scale_to_devices(cfg)
+    if before and (scales or "SOLVER.REFERENCE_WORLD_SIZE" not in given):
+        with muted():
+            scale_to_devices(saved)
+        resumed.step = round(resumed.step * before / comm.get_world_size())
+    inherit(cfg, saved, given)
 
 
 def inherit(cfg: CfgNode, saved: CfgNode, given: Collection[str]) -> None:

@@ -8,6 +8,7 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 
 from ..logs import logger
+from .class_rows import match_classes
 from .rescaling import EPS
 from .weights import Weights
 
@@ -27,28 +28,30 @@ def load_heads(model: nn.Module, weights: Weights, cfg: CfgNode) -> list[str]:
     state = model.state_dict()
     targets = _by_layer({key: state[key] for key in state if not re.match(_TRUNK, key)})
     sources = _by_layer(weights.heads)
-    classes = list(cfg.DATASETS.CLASSES)
-    other_classes = bool(weights.classes and classes) and weights.classes != classes
+    rows = match_classes(weights, cfg)
+    if rows.are_related and not rows.are_same:
+        known = [
+            n for n, old in zip(cfg.DATASETS.CLASSES, rows.old, strict=False) if old is not None
+        ]
+        logger.info(f"Keeping what the weights know of {len(known)} classes: {_listed(known)}")
 
     fresh: dict[str, list[str]] = defaultdict(list)
     for name, target in targets.items():
         source = _convert(sources.get(name, {}), target)
-        per_class = _is_per_class(name, cfg)
         if not source:
             fresh["not in the file"].append(name)
         elif source.keys() != target.keys():
             fresh["another kind of normalisation"].append(name)
-        elif any(source[key].shape != target[key].shape for key in target):
-            same_input = source["weight"].shape[1:] == target["weight"].shape[1:]
-            fresh["another class count" if per_class and same_input else "another shape"].append(
-                name
-            )
-        elif per_class and other_classes:
-            fresh["other class names"].append(name)
+        elif any(source[key].shape[1:] != target[key].shape[1:] for key in target):
+            fresh["another shape"].append(name)
+        elif (moved := rows.carry(name, source, target)) is None:
+            fresh["other classes"].append(name)
+        elif any(moved[key].shape != target[key].shape for key in target):
+            fresh["another shape"].append(name)
         else:
             # Not load_state_dict: FrozenBatchNorm2d resets the statistics that it is not given.
             for key, tensor in target.items():
-                tensor.copy_(source[key])
+                tensor.copy_(moved[key])
 
     for reason, names in fresh.items():
         logger.info(f"Starting afresh ({reason}): {_listed(names)}")
@@ -76,14 +79,6 @@ def _convert(source: Layer, target: Layer) -> Layer:
             "bias": source["norm.bias"] - slope * source["norm.running_mean"],
         }
     return source
-
-
-def _is_per_class(layer: str, cfg: CfgNode) -> bool:
-    if layer.endswith(".bbox_pred"):
-        return not cfg.MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG
-    if layer.endswith("mask_head.predictor"):
-        return not cfg.MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK
-    return layer.endswith(".cls_score")
 
 
 def _split(key: str) -> tuple[str, str]:

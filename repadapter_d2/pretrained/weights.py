@@ -61,6 +61,11 @@ def architecture(trunk: dict[str, Tensor]) -> str:
     return f"ResNet-{len(blocks) * (3 if any('.conv3.' in name for name in trunk) else 2) + 2}"
 
 
+def depth(trunk: dict[str, Tensor]) -> int | None:
+    match = re.fullmatch(r"ResNet-(18|34|50|101|152)", architecture(trunk))
+    return int(match[1]) if match else None
+
+
 def _detector_heads(tensors: dict[str, Tensor], found: Candidate) -> dict[str, Tensor]:
     if (root := found.detector_prefix) is None:
         return {}

@@ -33,11 +33,11 @@ class RunFolder:
         # A kill can fall between the first checkpoint and its tag.
         return self.final if self.final.exists() else max(self._periodic(), default=None)
 
-    def add(self, checkpoint: Checkpoint) -> Path:
+    def add(self, checkpoint: Checkpoint, final: bool = False) -> Path:
         """Save and tag a checkpoint, and only then delete the oldest."""
         solver = checkpoint.cfg.SOLVER
         periodic = self.path / f"model_{checkpoint.step - 1:07d}.pth"
-        path = self.final if checkpoint.step == solver.MAX_ITER else periodic
+        path = self.final if final or checkpoint.step == solver.MAX_ITER else periodic
         checkpoint.save(path)
         write_atomically(self._tag, path.name)
         if solver.KEEP_CHECKPOINTS > 0:

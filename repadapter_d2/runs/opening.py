@@ -36,6 +36,7 @@ class Stored:
         keys = self.content.keys() if isinstance(self.content, dict) else set()
         self.is_checkpoint = Checkpoint.recognises(self.content)
         self.is_merged = "repadapter" in keys and self.config_file.is_file()
+        self.is_ours = self.is_checkpoint or self.is_merged
         self.is_another_trainers = {"model", "iteration"} <= keys and not self.is_checkpoint
 
     def model(self, cfg: CfgNode | None = None) -> Checkpoint:

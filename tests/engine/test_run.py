@@ -29,9 +29,17 @@ def contents(folder):
 
 def test_what_a_run_leaves(trained):
     assert sorted(path.name for path in trained.iterdir()) == [
-        *("config.yaml", "inference", "last_checkpoint", "log.txt", "merged", "metrics.json"),
+        *(
+            "batch.jpg",
+            "config.yaml",
+            "inference",
+            "last_checkpoint",
+            "log.txt",
+            "merged",
+            "metrics.json",
+        ),
         *("model_0000049.pth", "model_0000074.pth", "model_best.pth", "model_final.pth"),
-        *("report.png", "summary.json"),
+        *("report.png", "summary.json", "tensorboard"),
     ]
     scored = [row for row in RunFolder(trained).read_metrics() if "segm/AP" in row]
     assert [row["iteration"] for row in scored] == [49, 99]

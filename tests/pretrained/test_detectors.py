@@ -37,8 +37,8 @@ def test_same_detector_loads_whole(overrides):
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        ({"MODEL.ROI_HEADS.NUM_CLASSES": 5}, "another class count"),
-        ({"DATASETS.CLASSES": ["dog", "cat"]}, "other class names"),
+        ({"MODEL.ROI_HEADS.NUM_CLASSES": 5}, "other classes"),
+        ({"DATASETS.CLASSES": ["cow", "hen"]}, "other classes"),
     ],
 )
 def test_heads_for_other_classes_start_afresh(overrides, reason, log):
@@ -47,6 +47,20 @@ def test_heads_for_other_classes_start_afresh(overrides, reason, log):
     assert not_loaded == differing(source, target) == PER_CLASS
     assert not set(PER_CLASS) & set(differing(narrow_detector(overrides, seed=1), target))
     assert f"Starting afresh ({reason}): roi_heads.box_predictor.cls_score" in log.text
+
+
+@pytest.mark.parametrize("known", [["cat", "dog"], []])
+def test_each_class_keeps_its_rows_by_name_also_from_coco(known):
+    count, (cat, dog) = (2, (0, 1)) if known else (80, (15, 16))
+    source = narrow_detector({"MODEL.ROI_HEADS.NUM_CLASSES": count})
+    wanted = {"MODEL.ROI_HEADS.NUM_CLASSES": 3, "DATASETS.CLASSES": ["Dog", "yeti", "cat"]}
+    before, after = source.state_dict(), transfer(source, wanted, known)[0].state_dict()
+    for key in PER_CLASS:
+        size = 4 if "bbox_pred" in key else 1
+        old, new = before[key].split(size), after[key].split(size)
+        assert new[0].equal(old[dog]) and new[2].equal(old[cat])
+        assert not any(new[1].equal(rows) for rows in old)
+        assert "cls_score" not in key or new[3].equal(old[count])
 
 
 def test_class_agnostic_head_is_kept_for_other_classes():

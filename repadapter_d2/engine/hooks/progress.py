@@ -1,13 +1,14 @@
-"""A progress bar, metrics.json every 20 steps, and a line in the log every minute."""
+"""A progress bar, metrics.json and TensorBoard every 20 steps, and a log line every minute."""
 
 import contextlib
+import importlib.util
 import sys
 import time
 from datetime import timedelta
 from pathlib import Path
 
 from detectron2.engine import HookBase
-from detectron2.utils.events import JSONWriter
+from detectron2.utils.events import JSONWriter, TensorboardXWriter
 from tqdm import tqdm
 
 from ...files import writing
@@ -16,9 +17,12 @@ from ...logs import logger
 
 class Progress(HookBase):
     def __init__(self, metrics: Path) -> None:
-        self.path, self.writer = metrics, JSONWriter(str(metrics))
+        self.path, self.writers = metrics, [JSONWriter(str(metrics))]
+        if importlib.util.find_spec("tensorboard"):
+            self.writers.append(TensorboardXWriter(str(metrics.with_name("tensorboard"))))
         self.printed, self.closing = -float("inf"), contextlib.ExitStack()
-        self.closing.callback(self.writer.close)
+        for writer in self.writers:
+            self.closing.callback(writer.close)
 
     def before_train(self) -> None:
         self.write()  # A resumed run may have validated already.
@@ -29,7 +33,8 @@ class Progress(HookBase):
 
     def write(self) -> None:
         with writing(self.path):
-            self.writer.write()
+            for writer in self.writers:
+                writer.write()
 
     def after_step(self) -> None:
         trainer, storage = self.trainer, self.trainer.storage

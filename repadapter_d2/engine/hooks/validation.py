@@ -1,18 +1,22 @@
-"""Score the model every TEST.EVAL_PERIOD steps, and keep the best."""
+"""Score the model every TEST.EVAL_PERIOD steps, keep the best, and stop when it stays the best."""
 
 import dataclasses
 
+from detectron2.utils import comm
+
 from ...evaluation import score
 from ...evaluation.scores import headline
+from ...logs import logger
 from ...runs.checkpoint import Checkpoint
 from ...runs.folder import RunFolder
 from .saving import AtCheckpoints
 
 
 class Validation(AtCheckpoints):
-    def __init__(self, folder: RunFolder, period: int) -> None:
-        self.folder, self.period = folder, period
-        self.best = Checkpoint.load(folder.best).score if folder.best.exists() else None
+    def __init__(self, folder: RunFolder, period: int, patience: int) -> None:
+        self.folder, self.period, self.patience = folder, period, patience
+        best = Checkpoint.load(folder.best) if folder.best.exists() else None
+        self.best, self.best_step = (best.score, best.step) if best else (None, 0)
 
     def use(self, checkpoint: Checkpoint) -> None:
         trainer = self.trainer
@@ -25,5 +29,11 @@ class Validation(AtCheckpoints):
             named = {f"{task}/{name}": value for name, value in values.items()}
             trainer.storage.put_scalars(**named, smoothing_hint=False)
         if scores and (self.best is None or headline(scores) > self.best):
-            self.best = headline(scores)
+            self.best, self.best_step = headline(scores), checkpoint.step
             dataclasses.replace(checkpoint, score=self.best).save(self.folder.best)
+        stale = bool(scores) and 0 < self.patience * self.period <= checkpoint.step - self.best_step
+        if not is_last and comm.all_gather(stale)[0]:
+            logger.info(f"Stopping early: AP has not risen since step {self.best_step}.")
+            trainer.max_iter = checkpoint.step
+            if comm.is_main_process():
+                self.folder.add(checkpoint, final=True)

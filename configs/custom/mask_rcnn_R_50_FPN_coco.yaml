@@ -1,0 +1,3 @@
+_BASE_: faster_rcnn_R_50_FPN_coco.yaml
+MODEL:
+  MASK_ON: true

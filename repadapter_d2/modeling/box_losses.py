@@ -1,0 +1,41 @@
+"""The box head's output layers, with losses that tie a score to how well its box fits."""
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.structures import Instances
+from fvcore.nn import giou_loss
+from torch import Tensor
+from torchvision.ops import box_iou
+
+
+class QualityOutputLayers(FastRCNNOutputLayers):
+    """The stock layer's weights and inference. Only its training differs."""
+
+    def __init__(self, cfg: CfgNode, stock: FastRCNNOutputLayers) -> None:
+        inputs, transform = ShapeSpec(channels=stock.cls_score.in_features), stock.box2box_transform
+        super().__init__(cfg, inputs, box2box_transform=transform)
+        self.iou_target = cfg.MODEL.ROI_BOX_HEAD.IOU_TARGET
+        self.giou_weight = cfg.MODEL.ROI_BOX_HEAD.GIOU_WEIGHT
+
+    def losses(self, predictions: tuple[Tensor, Tensor], proposals: list[Instances]) -> dict:
+        scores, deltas = (each.float() for each in predictions)
+        losses = super().losses((scores, deltas), proposals)
+        classes = torch.cat([each.gt_classes for each in proposals])
+        (rows,) = torch.where(classes < self.num_classes)
+        # An image with no objects has no gt_boxes, and no rows here.
+        start = torch.cat([each.proposal_boxes.tensor for each in proposals])[rows]
+        truth = [each.get_fields().get("gt_boxes", each.proposal_boxes) for each in proposals]
+        true = torch.cat([boxes.tensor for boxes in truth])[rows]
+        by_class = deltas.unflatten(1, (-1, 4)).expand(-1, self.num_classes, 4)
+        refined = self.box2box_transform.apply_deltas(by_class[rows, classes[rows]], start)
+        if self.giou_weight:
+            losses["loss_giou"] = self.giou_weight * giou_loss(refined, true, "sum") / len(classes)
+        if self.iou_target:
+            targets = torch.zeros_like(scores)
+            targets[rows, classes[rows]] = box_iou(refined.detach(), true).diagonal()
+            targets[:, -1] = 1 - targets.sum(1)
+            losses["loss_cls"] = F.cross_entropy(scores, targets)
+        return losses

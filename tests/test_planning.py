@@ -1,0 +1,173 @@
+"""Each planning rule on generated data, with a stated pace in place of a measured one."""
+
+import json
+import pickle
+
+import pytest
+import torch
+from detectron2.config import get_cfg
+from detectron2.modeling import build_model
+from PIL import Image
+
+import repadapter_d2
+from repadapter_d2 import pretrained
+from repadapter_d2.engine import load_config
+from repadapter_d2.engine.loop import Trainer
+from repadapter_d2.plan.budget import Pace
+from repadapter_d2.plan.decide import plan_training
+
+from .support import CONFIG, NARROW, load, words, zoo_file
+
+
+def write_set(root, size=(640, 480), box=(48, 48), count=3, outline=None, images=4):
+    """Grey images with `count` objects each."""
+    root.mkdir(exist_ok=True)
+    for split in ("train", "val"):
+        entries, objects = [], []
+        for number in range(images if split == "train" else 2):
+            name = f"{split}{number}.png"
+            Image.new("L", size, number + 100 * (split == "val")).save(root / name)
+            entries.append({"id": number, "file_name": name, "width": size[0], "height": size[1]})
+            for index in range(count):
+                x, y, (w, h) = index % 20, index // 20, box
+                corners = [x, y, x + w, y, x + w, y + h, x, y + h]
+                shape = {"segmentation": [corners[: 2 * outline]]} if outline else {}
+                objects.append(
+                    {"image_id": number, "category_id": 1, "bbox": [x, y, w, h], **shape}
+                )
+        content = {
+            "images": entries,
+            "annotations": objects,
+            "categories": [{"id": 1, "name": "a"}],
+        }
+        (root / f"{split}.json").write_text(json.dumps(content))
+    return root
+
+
+def planned(data, options=None, minutes=None, step=0.01, config=None):
+    """`step` is the seconds that one takes at 256 px."""
+    options = {"MODEL.WEIGHTS": "", "MODEL.DEVICE": "cpu"} | (options or {})
+    options = {key: value for key, value in options.items() if value is not None}
+    request = load_config(config, words(options | {"OUTPUT_DIR": data / "run"}), data)
+
+    def measure(plan):
+        return Pace(step * (plan.cfg.INPUT.MIN_SIZE_TEST / 256) ** 2, 0.01, 0.1)
+
+    return plan_training(request, False, (), minutes, measure)
+
+
+@pytest.mark.parametrize(("outline", "masks"), [(None, False), (4, False), (3, True)])
+def test_masks_only_where_the_labels_outline_something(tmp_path, outline, masks):
+    assert planned(write_set(tmp_path, outline=outline)).cfg.MODEL.MASK_ON is masks
+
+
+@pytest.mark.parametrize(
+    ("image", "box", "size"),
+    [((640, 480), 108, 160), ((640, 480), 54, 320), ((640, 480), 400, 128), ((128, 128), 6, 192)],
+)
+def test_the_size_follows_the_objects(tmp_path, image, box, size):
+    keys = planned(write_set(tmp_path, image, (box, box))).cfg.INPUT
+    assert ((size,), size) == (keys.MIN_SIZE_TRAIN, keys.MIN_SIZE_TEST)
+    assert size * image[0] / image[1] <= keys.MAX_SIZE_TEST < size * image[0] / image[1] + 32
+
+
+def test_little_time_shrinks_the_images_but_not_the_objects_to_nothing(tmp_path):
+    data = write_set(tmp_path, box=(45, 45))
+    sizes = [planned(data, minutes=m, step=0.5).cfg.INPUT.MIN_SIZE_TEST for m in (1, 10, 100)]
+    assert sizes[0] == 192 < sizes[1] < sizes[2] == 384
+
+
+@pytest.mark.parametrize(("box", "ratio"), [((24, 120), 4.0), ((120, 24), 0.25), ((54, 54), 1.0)])
+def test_anchors_span_the_objects(tmp_path, box, ratio):
+    anchors = planned(write_set(tmp_path, box=box)).cfg.MODEL.ANCHOR_GENERATOR
+    assert anchors.SIZES[0][0] < 36 < anchors.SIZES[1][0] and len(anchors.SIZES) == 5
+    assert set(anchors.ASPECT_RATIOS[0]) == {0.5, 1.0, 2.0, ratio}
+
+
+def test_caps_follow_the_count_or_are_warned_of(tmp_path, caplog):
+    cfg = planned(write_set(tmp_path, count=400)).cfg
+    assert (cfg.TEST.DETECTIONS_PER_IMAGE, cfg.MODEL.RPN.POST_NMS_TOPK_TEST) == (800, 1600)
+    assert "caps AP" not in caplog.text
+    planned(tmp_path, config="custom/faster_rcnn_R_18_FPN.yaml")
+    assert "400 objects, but MODEL.RPN.POST_NMS_TOPK_TEST is 300" in caplog.text
+
+
+@pytest.mark.parametrize("config", [None, CONFIG])
+@pytest.mark.parametrize("minutes", [2, 60])
+def test_the_steps_fill_the_minutes(tmp_path, config, minutes):
+    cfg = planned(
+        write_set(tmp_path, outline=3), {"INPUT.MIN_SIZE_TEST": 256}, minutes, 0.2, config
+    ).cfg
+    assert 0.85 * minutes < cfg.SOLVER.MAX_ITER * 0.2 / 60 < minutes
+
+
+def test_by_default_the_data_or_25_minutes_limit_the_steps_and_jitter_needs_many_passes(tmp_path):
+    data, size = write_set(tmp_path, images=100), {"INPUT.MIN_SIZE_TEST": 256}
+    fast, slow = (planned(data, size, step=step).cfg for step in (0.01, 5))
+    assert (fast.SOLVER.MAX_ITER, fast.INPUT.SCALE_JITTER) == (80 * 50, 0.2)
+    assert 15 < slow.SOLVER.MAX_ITER * 5 / 60 < 25 / 1.15 and slow.INPUT.SCALE_JITTER == 0
+
+
+def test_what_the_user_sets_wins(tmp_path):
+    options = {"MODEL.MASK_ON": False, "SOLVER.MAX_ITER": 7, "TEST.DETECTIONS_PER_IMAGE": 5}
+    options |= {"MODEL.ANCHOR_GENERATOR.SIZES": [[9]], "INPUT.MIN_SIZE_TRAIN": 96}
+    cfg = planned(write_set(tmp_path, outline=3), options, minutes=9).cfg
+    assert (cfg.MODEL.MASK_ON, cfg.SOLVER.MAX_ITER, cfg.TEST.DETECTIONS_PER_IMAGE) == (False, 7, 5)
+    assert (cfg.MODEL.ANCHOR_GENERATOR.SIZES, cfg.INPUT.MIN_SIZE_TEST) == ([[9]], 96)
+    assert planned(tmp_path, config=CONFIG).cfg.INPUT.MIN_SIZE_TEST == 288
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Only planning runs, and it touches no device."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    return {"MODEL.DEVICE": None, "MODEL.WEIGHTS": None}
+
+
+def test_a_gpu_starts_from_the_zoos_detector_heads_included(tmp_path, gpu, monkeypatch):
+    stock = get_cfg()
+    stock.merge_from_file(zoo_file("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x.yaml"))
+    stock.MODEL.DEVICE = "cpu"
+    state = {k: v.numpy() for k, v in build_model(stock).state_dict().items()}
+    (tmp_path / "zoo.pkl").write_bytes(
+        pickle.dumps({"model": state, "__author__": "Detectron2 Model Zoo"})
+    )
+    asked = []
+    monkeypatch.setattr(
+        pretrained, "fetch", lambda name: asked.append(name) or tmp_path / "zoo.pkl"
+    )
+    data = write_set(tmp_path / "data", outline=3)
+    for split in data.glob("*.json"):
+        split.write_text(split.read_text().replace('"a"', '"bicycle"'))
+    plan = planned(data, gpu)
+    monkeypatch.undo()
+    assert asked[0].endswith("mask_rcnn_R_50_FPN_3x/137849600/model_final_f10217.pkl")
+    assert (plan.cfg.MODEL.RESNETS.DEPTH, plan.cfg.INPUT.FORMAT) == (50, "BGR")
+    assert plan.cfg.MODEL.ANCHOR_GENERATOR == stock.MODEL.ANCHOR_GENERATOR
+    plan.cfg.MODEL["DEVICE"] = "cpu"
+    for key, value in Trainer(plan).model.state_dict().items():
+        if "bottom_up" not in key:
+            rows = {"cls_score": [1, 80], "bbox_pred": slice(4, 8), "predictor": [1]}
+            assert (value.numpy() == state[key][rows.get(key.split(".")[-2], slice(None))]).all()
+
+
+def test_without_the_zoo_it_falls_back_and_says_so(tmp_path, gpu, monkeypatch, caplog):
+    def fetch(name, real=pretrained.fetch):
+        if name.startswith("detectron2://"):
+            raise repadapter_d2.UserError(f"Cannot fetch {name}")
+        return real(name)
+
+    monkeypatch.setattr(pretrained, "fetch", fetch)
+    cfg = planned(write_set(tmp_path), gpu).cfg
+    assert (cfg.MODEL.WEIGHTS, cfg.INPUT.FORMAT) == ("hf://facebook/detr-resnet-50", "RGB")
+    assert "Starting from hf://facebook/detr-resnet-50 instead" in caplog.text
+
+
+def test_an_unaided_run_prints_its_reasons_and_its_config_repeats_it(scenes, tmp_path, capsys):
+    options = NARROW | {"MODEL.RESNETS.NORM": "BN"}
+    run = repadapter_d2.train(data=scenes, output=tmp_path / "a", options=options, minutes=0.1)
+    printed = capsys.readouterr().out
+    assert all(f"  {topic}:" in printed for topic in ("Task", "Size", "Anchors", "Caps", "Steps"))
+    again = repadapter_d2.train(run.path / "config.yaml", output=tmp_path / "b")
+    a, b = (load(each.path / "merged/model.pth")["model"] for each in (run, again))
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
