@@ -8,9 +8,19 @@ from typing import Any
 
 from .errors import UserError
 
-_ON_FIRST_USE = {"train": "api", "Run": "api", "add_repadapter_config": "modeling.builders"}
+_ON_FIRST_USE = dict.fromkeys(["train", "Run"], "api")
+_ON_FIRST_USE |= dict.fromkeys(["add_repadapter_config", "adapt_resnet"], "modeling.builders")
+_ON_FIRST_USE |= dict.fromkeys(["MergeHook", "with_pretrained"], "stock_trainer")
 
-__all__ = ["Run", "UserError", "add_repadapter_config", "train"]
+__all__ = [
+    "MergeHook",
+    "Run",
+    "UserError",
+    "adapt_resnet",
+    "add_repadapter_config",
+    "train",
+    "with_pretrained",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -27,6 +27,7 @@ from .plan.afterwards import plan_scoring
 from .plan.decide import plan_training
 from .plan.request import given_keys, load_config
 from .pretrained import load_weights
+from .ranks import all_gather
 from .runs.folder import RunFolder
 from .runs.lock import FolderLock
 
@@ -65,13 +66,13 @@ def train(
     with isolated(), log_file() as log, FolderLock(folder) as lock:
         plan = plan_training(request, resume, augmentations, minutes, partial(timed, given=given))
         at_end = plan.checkpoint and plan.checkpoint.step == plan.cfg.SOLVER.MAX_ITER
-        if at_end and all(comm.all_gather(folder.summary.exists())):
+        if at_end and all(all_gather(folder.summary.exists())):
             logger.info("This run has already finished. Raise SOLVER.MAX_ITER to go on.")
         else:
             rehearse(plan, given)
             lock.claim()
             log.open(folder.path)
-            fit(plan, hooks, Merging(folder.merged))
+            fit(plan, hooks, Merging(folder.merged, aside=plan.cfg.MODEL.DEVICE != "cpu"))
         if folder.merged.exists():
             logger.info(f"Deploy {folder.merged}, not the model_*.pth files, in stock Detectron2.")
         else:
@@ -113,7 +114,7 @@ class Run:
     def export(self, format: str = "detectron2", output: str | Path | None = None) -> Path:
         """Write "detectron2", "onnx", "torchscript" or "torchvision". Returns the folder."""
         with console_log():
-            return export(self.path, format, output)
+            return export(self.path, format, output, device=self.device or "cpu")
 
     @cached_property
     def _predictor(self) -> Predictor:

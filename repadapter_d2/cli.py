@@ -62,7 +62,8 @@ def build_parser() -> argparse.ArgumentParser:
         default="detectron2",
     )
     add("--output", metavar="DIR", help="a new folder (default: one beside the checkpoint)")
-    add("--config-file", metavar="YAML", help="only for a stock DefaultTrainer's checkpoint")
+    add("--config-file", metavar="YAML", help="only for another trainer's checkpoint")
+    add("--device", default="cpu", help="where a TorchScript file is to run (default: cpu)")
 
     add = command(predict, "output/mine photos/ --output output/pictures")
     add("source", metavar="RUN", help="a run folder, a merged/ folder or a checkpoint")
@@ -141,7 +142,7 @@ def export(args: argparse.Namespace) -> None:
     """Merge a checkpoint, verify the result and write it for deployment."""
     from .export import export as write
 
-    print(f"Wrote {write(args.source, args.format, args.output, args.config_file)}")
+    print(f"Wrote {write(args.source, args.format, args.output, args.config_file, args.device)}")
 
 
 def predict(args: argparse.Namespace) -> None:

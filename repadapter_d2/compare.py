@@ -57,7 +57,7 @@ def compare_methods(
         for seed, cfg in configs.items():
             logger.info(f"\n== {row}, seed {seed}")
             summaries.append(outcome(cfg))
-        rows.append(summarise(row, summaries, cfg.MODEL.MASK_ON))
+        rows.append(summarise(row, summaries, cfg))
     table = markdown_table(rows)
     write_json(folder / "results.json", {"format": 1, "rows": rows})
     write_atomically(folder / "results.md", table + "\n")
@@ -114,14 +114,15 @@ def outcome(cfg: CfgNode) -> dict[str, Any] | None:
     return json.loads(folder.summary.read_bytes()) if folder.summary.exists() else None
 
 
-def summarise(row: str, outcomes: list[dict[str, Any] | None], masks: bool) -> dict[str, Any]:
+def summarise(row: str, outcomes: list[dict[str, Any] | None], cfg: CfgNode) -> dict[str, Any]:
+    task = "keypoint" if cfg.MODEL.KEYPOINT_ON else "mask" if cfg.MODEL.MASK_ON else "box"
     finished = [summary for summary in outcomes if summary]
     if not all(summary["scores"] for summary in finished):
         raise UserError("There is nothing to compare on: DATASETS.TEST is empty.")
     scores = [headline(summary["scores"]) if summary else 0.0 for summary in outcomes]
     return {
         "method": row,
-        "metric": "mask AP" if masks else "box AP",
+        "metric": f"{task} AP",
         "scores": scores,
         "diverged": len(outcomes) - len(finished),
         "mean": statistics.mean(scores),

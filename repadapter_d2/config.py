@@ -111,6 +111,8 @@ def add_keys(cfg: CfgNode) -> None:
     data.EVAL_SPLIT = "val"
     # Class names in the order of the model's outputs. Filled from the data.
     data.CLASSES = []
+    # With MODEL.KEYPOINT_ON, the keypoints' names in order. Filled from the data.
+    data.KEYPOINTS = []
 
 
 def default_config() -> CfgNode:
@@ -166,6 +168,11 @@ def stored_config(*layers: dict[str, Any]) -> CfgNode:
 
 
 def stock_config(settings: dict[str, Any]) -> CfgNode:
-    cfg = get_cfg()
-    cfg.merge_from_other_cfg(CfgNode(settings))
-    return cfg
+    return thawed(derived(get_cfg(), dict(flatten(settings))))
+
+
+def class_count(cfg: CfgNode) -> int:
+    model = cfg.MODEL
+    return (
+        model.RETINANET if model.META_ARCHITECTURE == "RetinaNet" else model.ROI_HEADS
+    ).NUM_CLASSES

@@ -28,6 +28,8 @@ def draw_detections(image: Image.Image, found: Any, classes: list[str]) -> Image
         _, _, width, height = pen.textbbox((0, 0), label, font)
         x, y = max(0, min(box[0], image.width - width)), max(0, box[1] - height)
         pen.rectangle(box, outline=colours[i], width=max(1, min(image.size) // 300))
+        for left, top, _ in found.pred_keypoints[i].tolist() if found.has("pred_keypoints") else []:
+            pen.regular_polygon((left, top, font.size / 4), 8, fill=colours[i], outline="black")
         pen.rectangle((x, y, x + width, y + height), fill=colours[i])
         pen.text((x, y), label, fill="black", font=font)
     return picture

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 import torch
 
@@ -8,8 +6,19 @@ from repadapter_d2.scenes import write_scenes
 
 from .support import tiny_config
 
-# Runs are compared bit for bit, so they stay on the CPU.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+@pytest.fixture(params=["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def device(request):
+    """A test that takes this runs on each kind of device present."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def others_stay_on_the_cpu(request, monkeypatch):
+    """Since they compare runs bit for bit."""
+    if "device" not in request.fixturenames:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
 @pytest.fixture(autouse=True)

@@ -92,7 +92,9 @@ def randomise_norms(module):
 def assert_close(actual, expected, tolerance):
     """The largest difference, relative to the largest expected value."""
     assert actual.shape == expected.shape
-    assert (actual - expected).abs().max() <= tolerance * expected.abs().max().clamp(min=1e-3)
+    assert (actual - expected).abs().max() <= tolerance * expected.abs().max().clamp(min=1e-3), (
+        actual - expected
+    ).abs().max() / expected.abs().max()
 
 
 def stock_detector(settings, state):

@@ -84,6 +84,8 @@ def test_no_detections_or_other_ones(count, rows):
     found.scores, found.pred_classes = torch.linspace(1, 0.1, count), torch.zeros(count)
 
     class Stock:
+        device = "cpu"
+
         def inference(self, *_, **__):
             return [found]
 

@@ -43,15 +43,27 @@ def main(kind: str) -> None:
     # Beside the original, because its pip section names "." relative to the file.
     spec = ROOT / f".environment-{kind}.yml"
     spec.write_text((ROOT / "environment.yml").read_text().replace("=cpu*", f"={kind}*"))
+    # An environment works only where it was built, so the old one waits aside, to be put back.
+    old = PREFIX.with_name(".conda-old")
+    if (PREFIX / "built").exists():
+        shutil.rmtree(old, ignore_errors=True)
+        PREFIX.rename(old)
     shutil.rmtree(PREFIX, ignore_errors=True)
     print(f"Building the {kind} environment in .conda/ (about 2 GB for cpu)", flush=True)
     create = [tool, "env", "create", "--quiet", "--prefix", str(PREFIX), "--file", str(spec)]
     try:
         yes = {"CONDA_ALWAYS_YES": "true", "MAMBA_ALWAYS_YES": "true"}
-        subprocess.run(create, check=True, cwd=ROOT, env={**os.environ, **yes})
+        # A login node has no driver, from which the solver would read the version of CUDA.
+        blind = kind == "cuda" and not shutil.which("nvidia-smi")
+        cuda = {"CONDA_OVERRIDE_CUDA": "12.9"} if blind else {}
+        subprocess.run(create, check=True, cwd=ROOT, env={**cuda, **os.environ, **yes})
+        (PREFIX / "built").write_text(kind)
     finally:
         spec.unlink()
-    (PREFIX / "built").write_text(kind)
+        if old.exists() and not (PREFIX / "built").exists():
+            shutil.rmtree(PREFIX, ignore_errors=True)
+            old.rename(PREFIX)
+        shutil.rmtree(old, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -26,9 +26,9 @@ def datasets_folder() -> Path:
 
 def find_benchmark(name: str) -> Benchmark | None:
     root = datasets_folder()
-    if match := re.fullmatch(r"coco_(2014|2017)_(train|val)", name):
-        subset = match[2] + match[1]
-        tree = [f"coco/annotations/instances_{subset}.json", f"coco/{subset}/"]
+    if match := re.fullmatch(r"(keypoints_)?coco_(2014|2017)_(train|val)", name):
+        task, subset = "person_keypoints" if match[1] else "instances", match[3] + match[2]
+        tree = [f"coco/annotations/{task}_{subset}.json", f"coco/{subset}/"]
         source = Source("coco", root / tree[0], (root / tree[1],))
         return Benchmark(source, tree, {"evaluator_type": "coco", "official_coco": True})
     if match := re.fullmatch(r"voc_(2007|2012)_(train|val|trainval|test)", name):

@@ -12,6 +12,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from ..errors import UserError
 from ..logs import logger
 from .benchmarks import find_benchmark, require_files
+from .checks.keypoints import mirror_pairs
 from .checks.report import Report
 from .checks.splits import Checked, check_own_data, check_sources, shuffled
 from .findings import Findings
@@ -36,7 +37,17 @@ def prepare_data(cfg: CfgNode, *, training: bool = True) -> int:
     else:
         train_names = data.TRAIN if training else ()
         _prepare_named_data(cfg, train_names)
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(data.CLASSES)
+    head = "RETINANET" if cfg.MODEL.META_ARCHITECTURE == "RetinaNet" else "ROI_HEADS"
+    cfg.MODEL[head].NUM_CLASSES = len(data.CLASSES)
+    if cfg.MODEL.KEYPOINT_ON:
+        names = list(MetadataCatalog.get([*train_names, *data.TEST][0]).get("keypoint_names", []))
+        if not names or names != (data.KEYPOINTS or names):
+            raise UserError(
+                f"The data has the keypoints {names}; DATASETS.KEYPOINTS is {data.KEYPOINTS}."
+            )
+        if len(cfg.TEST.KEYPOINT_OKS_SIGMAS) not in (0, len(names)):
+            raise UserError(f"TEST.KEYPOINT_OKS_SIGMAS must have {len(names)} values.")
+        data.KEYPOINTS, cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS = names, len(names)
 
     train = [record for name in train_names for record in DatasetCatalog.get(name)]
     objects = [x for record in train for x in learned_objects(record)]
@@ -58,34 +69,43 @@ def has_outlines(data: CfgNode) -> bool:
 
 
 def _prepare_own_data(cfg: CfgNode, training: bool) -> None:
-    data, masks = cfg.DATASETS, cfg.MODEL.MASK_ON
+    data, masks, points = cfg.DATASETS, cfg.MODEL.MASK_ON, cfg.MODEL.KEYPOINT_ON
     if (scored := data.EVAL_SPLIT) not in ("val", "test"):
         raise UserError(f"DATASETS.EVAL_SPLIT must be 'val' or 'test', not '{scored}'.")
-    sources = _own_sources(data)
+    sources = _own_sources(data, points)
     place = data.DIR or "the DATASETS keys"
     if scored == "test" and "test" not in sources:
         raise UserError(f"DATASETS.EVAL_SPLIT is 'test', but there is no test split in {place}.")
     if not training and data.CLASSES and scored in sources:
-        checked = check_sources({scored: sources[scored]}, masks, data.CLASSES)
+        checked = check_sources({scored: sources[scored]}, masks, data.CLASSES, keypoints=points)
     elif "train" in sources:
-        checked = check_own_data(sources, masks, data.CLASSES, data.HOLDOUT, data.SPLIT_SEED)
+        checked = check_own_data(
+            sources, masks, data.CLASSES, data.HOLDOUT, data.SPLIT_SEED, points
+        )
         _limit_training_images(checked, ["train"], data)
     else:
         raise UserError(f"Found no COCO or VOC training labels in {place}. {LAYOUTS}")
 
     # Different data gets different names, so that two configs can be in use at once.
     identity = [[source.labels for source in sources.values()], data.TRAIN_IMAGES, data.VAL_IMAGES]
-    identity += [checked.classes, masks, data.HOLDOUT, data.SPLIT_SEED, data.MAX_TRAIN_IMAGES]
+    identity += [
+        checked.classes,
+        masks,
+        points,
+        data.HOLDOUT,
+        data.SPLIT_SEED,
+        data.MAX_TRAIN_IMAGES,
+    ]
     prefix = "own_" + hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
     for split, samples in checked.splits.items():
-        _register(f"{prefix}_{split}", samples, checked.classes, {"evaluator_type": "coco"})
+        _register(f"{prefix}_{split}", samples, checked, {"evaluator_type": "coco"})
     data.TRAIN = (f"{prefix}_train",) if "train" in checked.splits else ()
     data.TEST = (f"{prefix}_{scored}",)
     data.CLASSES = checked.classes
     _log(checked)
 
 
-def _own_sources(data: CfgNode) -> dict[str, Source]:
+def _own_sources(data: CfgNode, keypoints: bool = False) -> dict[str, Source]:
     root = Path(data.DIR).expanduser().resolve() if data.DIR else None
     paths = {}
     for key in PATH_KEYS:
@@ -99,7 +119,7 @@ def _own_sources(data: CfgNode) -> dict[str, Source]:
         split: path for split in splits if (path := paths.get(f"{split.upper()}_ANNOTATIONS"))
     }
     if root and len(labels) < len(splits):
-        found = find_sources(root, [split for split in splits if split not in labels])
+        found = find_sources(root, [split for split in splits if split not in labels], keypoints)
         labels |= {
             k: each.labels for k, each in found.items() if each.labels not in labels.values()
         }
@@ -128,12 +148,12 @@ def _prepare_named_data(cfg: CfgNode, train_names: tuple[str, ...]) -> None:
     require_files(benchmarks)
     sources = {name: benchmark.source for name, benchmark in benchmarks.items()}
     classes = data.CLASSES or next(iter(benchmarks.values())).classes
-    checked = check_sources(sources, cfg.MODEL.MASK_ON, classes, official=True)
+    checked = check_sources(sources, cfg.MODEL.MASK_ON, classes, True, cfg.MODEL.KEYPOINT_ON)
     if train_names and data.MAX_TRAIN_IMAGES:
         _limit_training_images(checked, list(train_names), data)
         data.TRAIN = tuple(name for name in train_names if checked.splits[name])
     for name, samples in checked.splits.items():
-        _register(name, samples, checked.classes, benchmarks[name].metadata)
+        _register(name, samples, checked, benchmarks[name].metadata)
     data.CLASSES = checked.classes
     _log(checked)
 
@@ -166,9 +186,10 @@ def _limit_training_images(checked: Checked, names: list[str], data: CfgNode) ->
             checked.splits[name] = [s for s in checked.splits[name] if id(s) in kept]
 
 
-def _register(
-    name: str, samples: list[Sample], classes: list[str], metadata: dict[str, Any]
-) -> None:
+def _register(name: str, samples: list[Sample], checked: Checked, metadata: dict[str, Any]) -> None:
+    classes, points = checked.classes, checked.keypoints
+    if points:
+        metadata = {**metadata, "keypoint_names": points, "keypoint_flip_map": mirror_pairs(points)}
     class_ids = {class_name: index for index, class_name in enumerate(classes)}
     records: list[Record] = [sample.as_record(class_ids) for sample in samples]
     DatasetCatalog.data.pop(name, None)

@@ -12,6 +12,7 @@ from detectron2.data import transforms as T
 from detectron2.utils.file_io import PathManager
 from PIL import Image
 
+from ..config import derived
 from .augmentation import with_our_keys
 from .images import read_rgb
 from .samples import Record, learned_objects
@@ -24,7 +25,9 @@ class Mapper(DatasetMapper):
     def from_config(
         cls, cfg: CfgNode, is_train: bool = True, extra: Sequence[T.Augmentation] = ()
     ) -> dict[str, Any]:
-        settings = super().from_config(cfg, is_train)
+        # The stock method asks the training set how keypoints flip, even for inference.
+        stock = cfg if is_train else derived(cfg, {"MODEL.KEYPOINT_ON": False})
+        settings = super().from_config(stock, is_train)
         if is_train:
             settings["augmentations"] = with_our_keys(settings["augmentations"], cfg.INPUT)
         else:  # With one size to choose from, it draws no random number.

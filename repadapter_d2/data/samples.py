@@ -33,6 +33,8 @@ class Label:
     area: float | None = None
     crowd: bool = False
     difficult: bool = False
+    #: As the file has them, until they are checked: x, y and visibility of each.
+    keypoints: Any = None
 
 
 @dataclass(slots=True)
@@ -64,6 +66,7 @@ class Sample:
                 "difficult": int(label.difficult),
                 "area": label.area,
                 "segmentation": label.segmentation,
+                "keypoints": label.keypoints,
             }
             annotations.append({k: v for k, v in annotation.items() if v is not None})
         return {
@@ -83,3 +86,5 @@ class Split:
     source: Source
     samples: list[Sample]
     listed_classes: list[str] = field(default_factory=list)
+    #: The names of each class's keypoints, as the file has them.
+    keypoint_names: dict[str, Any] = field(default_factory=dict)

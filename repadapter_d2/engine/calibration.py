@@ -12,6 +12,7 @@ from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 from ..data.batches import Batches
 from ..layers.norms import pool_moments
 from ..logs import logger
+from ..modeling.detector import backbone_input
 from ..plan.afterwards import plan_recalibration
 from ..runs.checkpoint import Checkpoint
 
@@ -25,7 +26,7 @@ def recalibrate(model: Any, batches: Iterator[list[dict]], steps: int) -> None:
     norms = get_bn_modules(model)
     if norms and steps > 0:
         if len(get_bn_modules(model.backbone)) == len(norms):
-            images = (model.preprocess_image(batch).tensor for batch in batches)
+            images = (backbone_input(model, [x["image"] for x in batch]) for batch in batches)
             update_bn_stats(model.backbone, images, steps)
         else:
             with EventStorage():  # The heads' own metrics stay out of the run's.

@@ -20,6 +20,7 @@ from ..logs import logger
 from ..modeling.detector import build_detector
 from ..plan.decide import Plan
 from ..pretrained import load_weights
+from ..ranks import gather
 from ..runs.checkpoint import Checkpoint, probe_image
 from .calibration import recalibrate_at
 from .solver import Solver
@@ -122,7 +123,7 @@ class Trainer(TrainerBase):
             devices=comm.get_world_size(),
             pretrained_scales=self.scales,
             seconds=self.seconds,
-            rank_statistics=comm.gather(own) if unpooled else [],
+            rank_statistics=gather(own) if unpooled else [],
             hooks=self.state_dict().get("hooks", {}),
         )
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from detectron2.data import DatasetCatalog
-from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
 from ..config import default_config, derived, flatten
@@ -19,6 +18,7 @@ from ..evaluation import build_evaluator
 from ..logs import muted
 from ..plan.budget import Pace
 from ..plan.decide import Plan
+from ..ranks import all_gather
 from .loop import Trainer
 
 #: Checked by the time of a trial, or without a part in it.
@@ -30,7 +30,7 @@ def timed(plan: Plan, given: dict[str, Any]) -> Pace:
     # A trained RPN gives more positives, which cost the mask head's time. A lower bar does too.
     eager = {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.25]} if plan.cfg.MODEL.MASK_ON else {}
     plan = dataclasses.replace(plan, cfg=derived(plan.cfg, eager))
-    return Pace(*map(max, zip(*comm.all_gather(rehearse(plan, given, steps=12)), strict=True)))
+    return Pace(*map(max, zip(*all_gather(rehearse(plan, given, steps=12)), strict=True)))
 
 
 def rehearse(plan: Plan, given: dict[str, Any], steps: int = 1) -> Pace:

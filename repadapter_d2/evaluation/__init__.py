@@ -32,7 +32,9 @@ def build_evaluator(
     if protocol == "cityscapes_instance" and masks:
         return CityscapesEvaluator(dataset_name, classes, output_dir)
     official = metadata.get("official_coco", False)
-    return CocoEvaluator(dataset_name, classes, output_dir, masks=masks, official=official)
+    tasks = ["bbox", *["segm"] * masks, *["keypoints"] * cfg.MODEL.KEYPOINT_ON]
+    sigmas = cfg.TEST.KEYPOINT_OKS_SIGMAS
+    return CocoEvaluator(dataset_name, classes, output_dir, tasks, official, sigmas)
 
 
 def score(cfg: CfgNode, model: Any, folder: Path | None, table: bool = True) -> Scores:

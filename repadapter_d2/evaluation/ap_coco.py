@@ -26,8 +26,11 @@ class CocoEvaluator(Evaluator):
     Elsewhere all count, so that dense scenes can reach 100.
     """
 
-    masks: bool
+    #: "bbox", and maybe "segm" and "keypoints".
+    tasks: list[str]
     official: bool
+    #: How far each keypoint may be off, for OKS. Empty: COCO's for 17 keypoints, else 0.05.
+    sigmas: list[float]
 
     def keep(self, record: Record, instances: Instances) -> list[dict[str, Any]]:
         return instances_to_coco_json(instances, img_id=None)
@@ -36,16 +39,19 @@ class CocoEvaluator(Evaluator):
         if self.official:  # the API breaks ties between equal scores by image id
             images = sorted(images, key=lambda image: str(image[0]["image_id"]).zfill(20))
         with contextlib.redirect_stdout(io.StringIO()):  # pycocotools has no quiet setting
-            return {
-                task: self._score_task(images, task) for task in ["bbox", "segm"][: 1 + self.masks]
-            }
+            return {task: self._score_task(images, task) for task in self.tasks}
 
     def _score_task(self, images: list[tuple[Record, Any]], task: str) -> dict[str, float]:
         truth = [[_truth(x, record, task) for x in record["annotations"]] for record, _ in images]
         found = [[{**x, "area": _area(x, task)} for x in kept or []] for _, kept in images]
         scorer = _Scorer(self._index(truth), self._index(found), task)
         scorer.params.maxDets = [100 if self.official else sys.maxsize]
-        if not self.official:
+        if task == "keypoints":
+            count = len(next(x for objects in truth for x in objects)["keypoints"]) // 3
+            if self.sigmas or count != 17:
+                scorer.params.kpt_oks_sigmas = np.array(self.sigmas or [0.05] * count)
+            scorer.params.maxDets = [20 if self.official else sys.maxsize]
+        if not self.official or task == "keypoints":
             scorer.params.areaRng = scorer.params.areaRng[:1]
         scorer.evaluate()
         scorer.accumulate()
@@ -78,7 +84,9 @@ class _Scorer(COCOeval):
         super()._prepare()
         for objects in self._gts.values():
             for truth in objects:
-                truth["ignore"] = truth["iscrowd"] or truth["difficult"]
+                truth["ignore"] = (
+                    truth["iscrowd"] or truth["difficult"] or truth.get("num_keypoints") == 0
+                )
 
 
 def _truth(annotation: dict[str, Any], record: Record, task: str) -> dict[str, Any]:
@@ -89,6 +97,9 @@ def _truth(annotation: dict[str, Any], record: Record, task: str) -> dict[str, A
         "iscrowd": int(annotation.get("iscrowd", 0)),
         "difficult": int(annotation.get("difficult", 0)),
     }
+    if task == "keypoints":
+        points = np.reshape(annotation["keypoints"], (-1, 3)) - [0.5, 0.5, 0]
+        truth |= {"keypoints": points.ravel().tolist(), "num_keypoints": (points[:, 2] > 0).sum()}
     if task == "segm":
         size = record["height"], record["width"]
         truth["segmentation"] = to_rle(annotation["segmentation"], *size)

@@ -46,7 +46,7 @@ def draw_report(
     axes = figure.subplot_mosaic(layout)  # type: ignore[arg-type]
     draw_curves(axes["loss"], metrics, {"total_loss": "total"}, "Training loss")
     curves = {"bbox/AP": "box AP", "bbox/AP50": "box AP50"}
-    curves |= {"segm/AP": "mask AP", "segm/AP50": "mask AP50"}
+    curves |= {"segm/AP": "mask AP", "segm/AP50": "mask AP50", "keypoints/AP": "keypoint AP"}
     draw_curves(axes["AP"], metrics, curves, "Validation")
     axes["AP"].set_ylim(0, 100)
     if scales:

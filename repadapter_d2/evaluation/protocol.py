@@ -12,6 +12,7 @@ from detectron2.utils import comm
 from ..data.samples import Record
 from ..files import write_json
 from ..logs import logger
+from ..ranks import gather
 from .scores import Scores
 
 
@@ -44,7 +45,7 @@ class Evaluator(DatasetEvaluator):
                 self.kept[key] = self.keep(self.records[key], instances.to("cpu"))
 
     def evaluate(self) -> Scores:
-        ranks = comm.gather(self.kept)
+        ranks = gather(self.kept)
         if not comm.is_main_process():
             return {}
         kept = {key: value for rank in ranks for key, value in rank.items()}

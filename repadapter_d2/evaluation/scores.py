@@ -7,7 +7,7 @@ from tabulate import tabulate
 Scores = dict[str, dict[str, float]]
 
 OVERLAPS = [percent / 100 for percent in range(50, 100, 5)]
-TITLES = {"bbox": "box", "segm": "mask"}
+TITLES = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
 
 
 def percent(ap: np.ndarray) -> float:
@@ -40,5 +40,5 @@ def format_scores(results: Scores) -> str:
 
 
 def headline(scores: Scores) -> float:
-    """Mask AP where there are masks, otherwise box AP."""
-    return scores["segm" if "segm" in scores else "bbox"]["AP"]
+    """Keypoint AP, else mask AP, else box AP."""
+    return next(scores[task]["AP"] for task in reversed(TITLES) if task in scores)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, LazyConfig, instantiate
 from torch import Tensor
 
 from ..engine.calibration import calibrated
@@ -11,6 +11,8 @@ from ..engine.isolation import isolated
 from ..errors import UserError
 from ..files import require_empty
 from ..plan.afterwards import another_trainers_config
+from ..plan.theirs import config_of
+from ..runs.checkpoint import probe_image
 from ..runs.folder import RunFolder
 from ..runs.opening import Stored
 from ..runs.stock import merged_file
@@ -46,15 +48,19 @@ def export(
     kind: str = "detectron2",
     output: str | Path | None = None,
     config_file: str | Path | None = None,
+    device: str = "cpu",
 ) -> Path:
     """Export a run's last checkpoint, or a given one. Returns the folder written.
 
     `config_file` is for a stock `DefaultTrainer`'s checkpoint, which holds no config.
+    A TorchScript file runs only on the `device` that it was traced on.
     """
     if output is not None:
         require_empty(Path(output))
     stored, cfg = Stored(source), None
     path = stored.path
+    if str(config_file).endswith(".py"):
+        return export_lazy(stored, str(config_file), kind, Path(output or numbered(path, "merged")))
     if stored.is_another_trainers:
         if not Path(config_file := config_file or stored.config_file).is_file():
             raise UserError(
@@ -67,5 +73,29 @@ def export(
         # merged/ always belongs to the last checkpoint.
         name = "merged" if kind == "detectron2" else kind
         is_last = stored.is_merged or path == RunFolder(path.parent).last_checkpoint()
-        output = path.parent / (name if is_last else f"{name}_{path.stem.removeprefix('model_')}")
-    return write_export(kind, *checkpoint.detector(), checkpoint.image, Path(output))
+        # What MergeHook wrote is better: it has class names, and recalibrated statistics.
+        is_hooks = (
+            stored.is_another_trainers and kind == "detectron2" and (path.parent / name).exists()
+        )
+        output = path.parent / name if is_last and not is_hooks else numbered(path, name)
+    return write_export(
+        kind,
+        *checkpoint.detector(device if kind == "torchscript" else "cpu"),
+        checkpoint.image,
+        Path(output),
+    )
+
+
+def numbered(checkpoint: Path, name: str) -> Path:
+    return checkpoint.parent / f"{name}_{checkpoint.stem.removeprefix('model_')}"
+
+
+def export_lazy(stored: Stored, config_file: str, kind: str, folder: Path) -> Path:
+    if kind != "detectron2" or not stored.is_another_trainers or not Path(config_file).is_file():
+        raise UserError(f"{config_file} must be a LazyConfig, for --format detectron2 of its run.")
+    logger.info(f"Running {config_file}, which is Python, to build the model.")
+    model = instantiate(LazyConfig.load(config_file).model)
+    cfg = config_of(model, None, None)
+    stored.model(cfg).restore(model)
+    write_merged(model, cfg, probe_image(), folder, configured=False)
+    return folder

@@ -1,6 +1,8 @@
 """The merged/ folder: a detector that stock Detectron2 builds and loads by itself."""
 
+import dataclasses
 import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,17 @@ from ..logs import logger
 from ..methods import CannotMerge
 from ..runs.checkpoint import Checkpoint
 from ..runs.stock import as_float32, record, stock_settings
-from .verify import verified_stock
+from .verify import plain_twin, verified_stock
 
 
-def write_merged(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> float:
-    """Merge a model, verify the result, and return its relative error."""
-    stock, error = verified_stock(model, cfg, image)
+def write_merged(
+    model: Any, cfg: CfgNode, image: Tensor, folder: Path, configured: bool = True
+) -> float:
+    """Merge a model, verify the result, and return its relative error.
+
+    A LazyConfig's model is not `configured`: `cfg` does not build it, nor is config.yaml written.
+    """
+    stock, error = verified_stock(model, cfg, image, None if configured else plain_twin(model))
     state = {k: v for k, v in stock.state_dict().items() if "num_batches_tracked" not in k}
     content = {"model": as_float32(state), "repadapter": record(cfg)}
     config = yaml.safe_dump(stock_settings(cfg, folder / "model.pth"), default_flow_style=None)
@@ -28,7 +35,8 @@ def write_merged(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> float
     # A new folder appears whole. In a run's own, only the weights change, in one rename.
     target = folder if folder.exists() else folder.with_name(f".{folder.name}.partial")
     try:
-        write_atomically(target / "config.yaml", config)
+        if configured:
+            write_atomically(target / "config.yaml", config)
         write_json(target / "classes.json", cfg.DATASETS.CLASSES)
         write_atomically(target / "model.pth", serialised(content))
         if target != folder:
@@ -40,22 +48,42 @@ def write_merged(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> float
 
 
 class Merging(AtCheckpoints):
-    """Keeps a run's merged/ up to date."""
+    """Keeps a run's merged/ up to date. It works on the CPU, `aside` while GPUs go on training."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.mergeable = folder, True
+    def __init__(self, folder: Path, aside: bool) -> None:
+        self.folder, self.aside, self.mergeable = folder, aside, True
+        self.pending: tuple[int, Future] | None = None
 
     def use(self, checkpoint: Checkpoint) -> None:
+        self.collect()
         if not self.mergeable or not comm.is_main_process():
             return
+        state = {key: value.to("cpu", copy=True) for key, value in checkpoint.model.items()}
+        snapshot = dataclasses.replace(checkpoint, model=state)
+        thread = ThreadPoolExecutor(1)
+        job = thread.submit(lambda: write_merged(*snapshot.detector(), snapshot.image, self.folder))
+        thread.shutdown(wait=False)
+        self.pending = checkpoint.step, job
+        if not self.aside:
+            self.collect()
+
+    def before_step(self) -> None:
+        if self.pending and self.pending[1].done():
+            self.collect()
+
+    def collect(self) -> None:
+        if not self.pending:
+            return
+        (step, job), self.pending = self.pending, None
         try:
-            error = write_merged(*checkpoint.detector(), checkpoint.image, self.folder)
+            error = self.trainer.results["merge_error"] = job.result()
         except CannotMerge as reason:
             self.mergeable = False
             logger.warning(f"{reason} This run writes no merged/.")
-            return
-        self.trainer.results["merge_error"] = error
-        logger.info(
-            f"Saved and merged step {checkpoint.step}: the stock model's features match "
-            f"to {error:.1e} (relative)."
-        )
+        else:
+            logger.info(
+                f"Saved and merged step {step}: the stock model's features match to {error:.1e} "
+                "(relative)."
+            )
+
+    after_train = collect

@@ -17,11 +17,13 @@ from .verify import compare
 @torch.no_grad()
 def write_torchscript(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> float:
     wrapper, buffer = tensor_detector(model, cfg, image), io.BytesIO()
-    traced = torch.jit.trace(wrapper, image.float(), check_trace=False)
+    wrapper.to(model.device)
+    traced = torch.jit.trace(wrapper, image.to(model.device).float(), check_trace=False)
     torch.jit.save(traced, buffer, {"model.json": json.dumps(description(cfg))})
     loaded = torch.jit.load(io.BytesIO(buffer.getvalue()))
     loaded.threshold.zero_()
-    error = compare(wrapper.model, loaded, image)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        error = compare(wrapper.model, loaded, image)
     write_json(folder / "model.json", description(cfg))
     write_atomically(folder / "model.ts", buffer.getbuffer())
     return error

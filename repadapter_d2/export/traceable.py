@@ -52,8 +52,13 @@ class TensorDetector(nn.Module):
 
 
 def tensor_detector(model: Any, cfg: CfgNode, image: Tensor) -> TensorDetector:
-    if (heads := cfg.MODEL.ROI_HEADS.NAME) != "StandardROIHeads":
-        raise UserError(f"TorchScript and ONNX export need StandardROIHeads, not {heads}.")
+    kind = cfg.MODEL.META_ARCHITECTURE
+    kind = cfg.MODEL.ROI_HEADS.NAME if kind == "GeneralizedRCNN" else kind
+    if kind != "StandardROIHeads" or cfg.MODEL.KEYPOINT_ON:
+        raise UserError(
+            f"TorchScript and ONNX export take Faster and Mask R-CNN with StandardROIHeads, not "
+            f"{'keypoints' if cfg.MODEL.KEYPOINT_ON else kind}. Deploy merged/ in Detectron2."
+        )
     stock, _ = verified_stock(model, cfg, image)
     return TensorDetector(stock, cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST).eval()
 

@@ -7,12 +7,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
+from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling import build_model
 from torch import Tensor, nn
 
 from ..config import derived, stock_config
 from ..errors import UserError
 from ..layers import RepAdapterConv2d
+from ..layers.block import conv_settings
+from ..methods.base import conv_layers
+from ..modeling.builders import find_resnet
+from ..modeling.detector import backbone_input
 from ..runs.stock import as_float32, merged_state, stock_settings
 
 #: In float64 the fold is exact. Networks amplify its rounding, 1e-16, by up to a million.
@@ -22,15 +27,15 @@ TRIES = 5
 
 
 @torch.no_grad()
-def verified_stock(model: Any, cfg: CfgNode, image: Tensor) -> tuple[Any, float]:
-    """The stock model, built from its own settings, and the relative error of its features.
+def verified_stock(model: Any, cfg: CfgNode, image: Tensor, stock: Any = None) -> tuple[Any, float]:
+    """The stock model, built from its own settings unless given, and its features' relative error.
 
     Its score threshold is 0, so that it detects something in any image.
     """
     state = merged_state(model, cfg)
     require_finite(as_float32(state))
-    settings = stock_config(stock_settings(cfg))
-    stock = build_model(derived(settings, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0}))
+    thresholds = {f"MODEL.{head}.SCORE_THRESH_TEST": 0.0 for head in ("ROI_HEADS", "RETINANET")}
+    stock = stock or build_model(derived(stock_config(stock_settings(cfg)), thresholds))
     stock.double().eval().load_state_dict(state)
     x, ours = (float64_input(each, image) for each in (stock, model))
     error = checked_error(stock.backbone(x), model.backbone, ours)
@@ -41,11 +46,23 @@ def verified_stock(model: Any, cfg: CfgNode, image: Tensor) -> tuple[Any, float]
         for name, layer in stock.named_modules()
         if isinstance(layer, nn.Conv2d | nn.Linear)
     ]
-    stock.float()([{"image": image}])
+    stock.float()
+    if not cfg.MODEL.LOAD_PROPOSALS:
+        stock([{"image": image}])
     for hook in hooks:
         hook.remove()
     require_finite(outputs)
     return stock.requires_grad_(False), error
+
+
+def plain_twin(model: Any) -> Any:
+    """For a model that no config describes: a copy on the CPU whose ResNet has stock layers."""
+    twin = copy.deepcopy(model).cpu()
+    resnet = find_resnet(twin)[1]
+    for name, layer in list(conv_layers(resnet)):
+        norm = FrozenBatchNorm2d(layer.out_channels, layer.norm.eps)
+        resnet.set_submodule(name, Conv2d(**conv_settings(layer), norm=norm))
+    return twin
 
 
 def require_finite(tensors: dict[str, Tensor]) -> None:
@@ -54,7 +71,7 @@ def require_finite(tensors: dict[str, Tensor]) -> None:
 
 
 def float64_input(model: Any, image: Tensor) -> Tensor:
-    return model.preprocess_image([{"image": image.double()}]).tensor.cpu()
+    return backbone_input(model, [image.double()]).cpu()
 
 
 def checked_error(exported: dict[str, Tensor], trained: nn.Module, x: Tensor) -> float:
@@ -85,6 +102,7 @@ def compare(stock: Any, exported: Callable[[Tensor], Sequence[Tensor]], image: T
         resized = F.interpolate(image[None].float(), None, scale, "bilinear")[0]
         for _ in range(TRIES):
             x = (resized + 4 * torch.randn(resized.shape, generator=generator)).clamp(0, 255)
+            x = x.to(stock.device)
             want, found = stock.inference([{"image": x}], do_postprocess=False)[0], exported(x)
             errors = box_errors(want, *found)
             if len(want) == len(found[0]) > 0 and errors.isfinite().all():

@@ -61,6 +61,11 @@ def adapt(
     modules = dict(model.named_modules())
     if any(isinstance(module, RepAdapterConv2d | TwoBranches) for module in modules.values()):
         raise UserError("This model is already adapted.")
+    if any(isinstance(m, nn.Conv2d) and getattr(m, "norm", None) for m in modules.values()):
+        raise UserError(
+            "This model's convolutions hold their own norms, as Detectron2's do. Give its ResNet "
+            "to repadapter_d2.adapt_resnet."
+        )
     skip = [skip] if isinstance(skip, str) else list(skip)
     pairs = find_pairs(model) if pairs is None else list(pairs)
     if unknown := [name for name in [*skip, *(n for p in pairs for n in p)] if name not in modules]:

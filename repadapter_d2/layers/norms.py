@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.nn.functional import all_reduce
 
 
 class FixedBatchNorm2d(nn.BatchNorm2d):
@@ -26,6 +25,18 @@ class SyncedBatchNorm2d(nn.BatchNorm2d):
         if not is_synced(self):
             return super().forward(x)
         return normalise_synced([self], x)
+
+
+class SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        total = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor) -> Tensor:
+        return SumOverRanks.apply(d_total)
 
 
 def is_synced(norm: nn.Module) -> bool:
@@ -75,7 +86,9 @@ def pool_moments(mean: Tensor, var: Tensor, count: int) -> tuple[Tensor, Tensor,
     """Mean, biased variance and count over all ranks, differentiably."""
     # In float64, because the variance is a difference of squares.
     wide = mean.double()
-    sums = all_reduce(count * torch.stack([wide, var + wide.square(), torch.ones_like(wide)]))
+    sums = SumOverRanks.apply(
+        count * torch.stack([wide, var + wide.square(), torch.ones_like(wide)])
+    )
     total = sums[2].detach()
     pooled_mean = sums[0] / total
     pooled_var = (sums[1] / total - pooled_mean.square()).clamp(min=0)

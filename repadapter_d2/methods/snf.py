@@ -39,6 +39,9 @@ class Flow(nn.Module):
             self.expansion = log_det.relu().mean()
         return z
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "expansion": None}  # Part of a graph, which cannot be copied.
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # Plain weights hold no flow; it stays as it is.
         for name, value in self.state_dict().items():

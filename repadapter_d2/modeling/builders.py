@@ -1,20 +1,27 @@
 """The registered backbone builders: Detectron2's own, adapted by MODEL.TRANSFER.METHOD."""
 
+from typing import Any
+
 import torch
 from detectron2.config import CfgNode
-from detectron2.layers import ShapeSpec
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, NaiveSyncBatchNorm, ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone, ResNet
+from detectron2.modeling.backbone.resnet import DeformBottleneckBlock
 
-from ..config import add_keys
+from ..config import add_keys, default_config, derived
 from ..errors import UserError
 from ..logs import logger
 from ..methods import build_method
+from ..methods.base import conv_layers
 
 STOCK_BUILDERS = {
     "build_repadapter_resnet_backbone": "build_resnet_backbone",
     "build_repadapter_resnet_fpn_backbone": "build_resnet_fpn_backbone",
+    "build_repadapter_retinanet_resnet_fpn_backbone": "build_retinanet_resnet_fpn_backbone",
 }
 BATCH_NORMS = ("BN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N", "FrozenBN")
+NORM_NAMES: dict[type, Any] = {FrozenBatchNorm2d: "FrozenBN", torch.nn.BatchNorm2d: "BN"}
+NORM_NAMES |= {torch.nn.SyncBatchNorm: "SyncBN", NaiveSyncBatchNorm: "SyncBN"}
 
 
 def add_repadapter_config(cfg: CfgNode) -> None:
@@ -32,6 +39,33 @@ def build_repadapter_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Ba
 @BACKBONE_REGISTRY.register()
 def build_repadapter_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
     return _build("build_resnet_fpn_backbone", cfg, input_shape)
+
+
+@BACKBONE_REGISTRY.register()
+def build_repadapter_retinanet_resnet_fpn_backbone(
+    cfg: CfgNode, input_shape: ShapeSpec
+) -> Backbone:
+    return _build("build_retinanet_resnet_fpn_backbone", cfg, input_shape)
+
+
+def adapt_resnet(resnet: ResNet, share: float = 0.5) -> ResNet:
+    """Give a Detectron2 ResNet Rep-Adapter blocks, in place. For LazyConfig, which has no builders.
+
+    Its kind of BN says which statistics the blocks use, and its frozen stages stay plain.
+    """
+    if not isinstance(resnet, ResNet):
+        raise UserError(f"adapt_resnet takes Detectron2's ResNet, not a {type(resnet).__name__}.")
+    if any(isinstance(module, DeformBottleneckBlock) for module in resnet.modules()):
+        raise UserError("Deformable convolutions cannot be adapted.")
+    layers = [layer for _, layer in conv_layers(resnet)]
+    if any(type(layer) is not Conv2d for layer in layers):
+        raise UserError("This ResNet is already adapted, or has convolutions of another kind.")
+    if unfit := [layer.norm for layer in layers if type(layer.norm) not in NORM_NAMES]:
+        raise UserError(f"{type(unfit[0]).__name__} cannot be folded into a convolution. Use BN.")
+    settings = {"MODEL.RESNETS.NORM": NORM_NAMES[type(layers[-1].norm)]}
+    settings["MODEL.TRANSFER.REP_ADAPTER.SHARE"] = share
+    build_method(derived(default_config(), settings)).adapt(resnet)
+    return resnet
 
 
 def _build(stock_builder: str, cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
@@ -71,4 +105,7 @@ def check_resnet(cfg: CfgNode) -> None:
 
 def find_resnet(model: torch.nn.Module) -> tuple[str, ResNet]:
     """The ResNet inside a detector or backbone, and its path there."""
-    return next((name, child) for name, child in model.named_modules() if isinstance(child, ResNet))
+    found = [(name, part) for name, part in model.named_modules() if isinstance(part, ResNet)]
+    if len(found) != 1:
+        raise UserError(f"The model must hold one of Detectron2's ResNets, not {len(found)}.")
+    return found[0]

@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.layers import NaiveSyncBatchNorm
+from detectron2.layers import Conv2d, NaiveSyncBatchNorm
 from detectron2.layers import ROIAlign as StockROIAlign
 from detectron2.modeling import build_model
+from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.structures import ImageList
 from fvcore.nn.precise_bn import get_bn_modules
 
+from ..errors import UserError
 from ..layers.norms import at_least_float32
 from ..methods.base import conv_layers
 from .box_losses import QualityOutputLayers
@@ -23,6 +26,18 @@ class Float32SyncBatchNorm(NaiveSyncBatchNorm):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return super().forward(at_least_float32(x)).to(x.dtype)
+
+
+def available(device: str | None) -> str:
+    """The device asked for, else CUDA if there is any."""
+    if not device:
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if device not in ["cpu", *(["cuda", *gpus] if torch.cuda.is_available() else [])]:
+        raise UserError(
+            f"The device {device} is not available. Use cpu for MODEL.DEVICE or --device."
+        )
+    return device
 
 
 def build_detector(cfg: CfgNode) -> Any:
@@ -40,12 +55,18 @@ def build_detector(cfg: CfgNode) -> Any:
             mode = getattr(part, "_stats_mode", "N")
             norm = Float32SyncBatchNorm(part.num_features, stats_mode=mode)
             model.set_submodule(name, norm.to(model.device))
-    rpn = cfg.MODEL.RPN
-    # On CPU only: finding the pixels would make a GPU wait for the host.
-    if on_cpu and kernels and rpn.HEAD_NAME == "StandardRPNHead" and len(rpn.CONV_DIMS) == 1:
-        head = model.proposal_generator.rpn_head
-        head.conv = SparseGradientConv(head.conv)
+        # On CPU only: finding the pixels would make a GPU wait for the host.
+        elif type(part) is StandardRPNHead and type(part.conv) is Conv2d and on_cpu and kernels:
+            part.conv = SparseGradientConv(part.conv)
+    if cfg.MODEL.KEYPOINT_ON:  # Its loss takes a view that channels_last does not allow.
+        model.roi_heads.keypoint_head.to(memory_format=torch.contiguous_format)
     return model
+
+
+def backbone_input(model: Any, images: list[torch.Tensor]) -> torch.Tensor:
+    """Normalised and padded. Only some of Detectron2's models have a method for that."""
+    normalised = [(x.to(model.device) - model.pixel_mean) / model.pixel_std for x in images]
+    return ImageList.from_tensors(normalised, model.backbone.size_divisibility).tensor
 
 
 def trainable_parameters(module: torch.nn.Module) -> int:

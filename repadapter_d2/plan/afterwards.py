@@ -6,7 +6,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from .. import pretrained
-from ..config import assign, default_config, derived, flatten, thawed
+from ..config import assign, class_count, default_config, derived, flatten, thawed
 from ..data import prepare_data
 from ..errors import UserError
 from ..modeling.builders import twin
@@ -79,5 +79,5 @@ def another_trainers_config(file: str | Path) -> CfgNode:
     cfg = load_config(file)
     now, defaults = dict(flatten(cfg)), dict(flatten(default_config()))
     changes = {key: defaults[key] for key in UNDECIDED if now[key] is None}
-    changes["DATASETS.CLASSES"] = [str(index) for index in range(cfg.MODEL.ROI_HEADS.NUM_CLASSES)]
+    changes["DATASETS.CLASSES"] = [str(index) for index in range(class_count(cfg))]
     return derived(cfg, changes | {"MODEL.BACKBONE.NAME": twin(cfg.MODEL.BACKBONE.NAME)})

@@ -9,6 +9,7 @@ from detectron2.utils import comm
 
 from ..data.fingerprint import Fingerprint
 from ..logs import logger
+from ..ranks import all_gather
 from .recipe import FEWEST_STEPS, MOST_EPOCHS, Recipe
 
 #: With the 15% by which a run may miss its time, this stays under 25 minutes.
@@ -33,7 +34,7 @@ class Budget:
 
     def seconds_left(self) -> float:
         """Slow downloads and checks take at most half of the time away from training."""
-        spent = max(comm.all_gather(time.monotonic() - self.started))
+        spent = max(all_gather(time.monotonic() - self.started))
         return max(60 * self.minutes - spent, 30 * self.minutes)
 
     def plan_unaided(self, recipe: Recipe, data: Fingerprint) -> None:

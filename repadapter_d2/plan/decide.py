@@ -8,7 +8,6 @@ from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
-from detectron2.utils import comm
 
 from .. import pretrained
 from ..config import derived, thawed
@@ -17,6 +16,7 @@ from ..data.fingerprint import Fingerprint
 from ..data.samples import learned_objects
 from ..errors import UserError
 from ..logs import logger
+from ..ranks import all_gather
 from ..runs.checkpoint import Checkpoint
 from ..runs.folder import RunFolder
 from ..runs.opening import Stored
@@ -66,7 +66,7 @@ def plan_training(
         if resumed.step > cfg.SOLVER.MAX_ITER:
             raise UserError(f"The run is at step {resumed.step}, past SOLVER.MAX_ITER.")
     if cfg.SEED < 0:
-        cfg.SEED = comm.all_gather(secrets.randbits(31))[0]
+        cfg.SEED = all_gather(secrets.randbits(31))[0]
 
     def draft() -> Plan:
         return Plan(derived(cfg, {"SOLVER.MAX_ITER": 10**6}), None, weights, augmentations)

@@ -3,7 +3,6 @@
 import math
 from pathlib import Path
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
@@ -12,24 +11,27 @@ from ..errors import UserError
 from ..logs import logger
 from ..methods import build_method
 from ..modeling.builders import STOCK_BUILDERS, check_resnet, twin
+from ..modeling.detector import available
 
 
 def fit_to_machine(cfg: CfgNode) -> None:
     """Choose the device and what depends on it, and refuse what this package cannot train."""
     model = cfg.MODEL
-    model.DEVICE = model.DEVICE or ("cuda" if torch.cuda.is_available() else "cpu")
-    if model.DEVICE != "cpu" and not (
-        model.DEVICE.startswith("cuda") and torch.cuda.is_available()
-    ):
-        raise UserError(f"MODEL.DEVICE {model.DEVICE} is not available. Add MODEL.DEVICE cpu.")
+    model.DEVICE = available(model.DEVICE)
     model.BACKBONE.NAME = twin(model.BACKBONE.NAME)
-    if model.META_ARCHITECTURE != "GeneralizedRCNN" or model.BACKBONE.NAME not in STOCK_BUILDERS:
+    kind, builder = model.META_ARCHITECTURE, model.BACKBONE.NAME
+    if kind not in ("GeneralizedRCNN", "RetinaNet") or model.LOAD_PROPOSALS:
         raise UserError(
-            f"This trainer drives Faster and Mask R-CNN on a ResNet, not {model.META_ARCHITECTURE} "
-            f"on {model.BACKBONE.NAME} (MODEL.META_ARCHITECTURE, MODEL.BACKBONE.NAME)."
+            f"This trainer drives R-CNNs with an RPN, and RetinaNet: not MODEL.META_ARCHITECTURE "
+            f"{kind}, nor MODEL.LOAD_PROPOSALS. Train it with Detectron2's own trainer and the "
+            "hook repadapter_d2.MergeHook, as docs/detectron2.md shows."
         )
-    if model.KEYPOINT_ON or model.LOAD_PROPOSALS:
-        raise UserError("MODEL.KEYPOINT_ON and MODEL.LOAD_PROPOSALS are not supported.")
+    if builder not in STOCK_BUILDERS:
+        raise UserError(
+            f"MODEL.BACKBONE.NAME is {builder}; use one of {', '.join(STOCK_BUILDERS)}."
+        )
+    if kind == "RetinaNet" and (model.MASK_ON or model.KEYPOINT_ON):
+        raise UserError("RetinaNet finds only boxes: MODEL.MASK_ON and KEYPOINT_ON must be False.")
     check_resnet(cfg)
     build_method(cfg)
     cfg.OUTPUT_DIR = str(Path(cfg.OUTPUT_DIR).expanduser().absolute())

@@ -19,6 +19,7 @@ from ..pretrained import Weights
 from ..pretrained.weights import depth
 from .request import UNDECIDED, load_config
 
+FOR_MASKS = "custom/mask_rcnn_R_18_FPN.yaml"
 FOR_A_GPU = "custom/faster_rcnn_R_50_FPN_coco.yaml"
 #: What a trained detector's weights depend on.
 SHAPE = (
@@ -60,6 +61,8 @@ class Recipe:
         masks = has_outlines(self.cfg.DATASETS)
         why = "masks, as every object has one" if masks else "boxes, as not every object has a mask"
         self.suggest({"MODEL.MASK_ON": masks}, "Task", why)
+        if self.cfg.MODEL.MASK_ON:
+            self.adopt(load_config(FOR_MASKS), ("MODEL.ROI_HEADS.",))
         if self.cfg.MODEL.DEVICE == "cpu":
             self.reasons["Model"] = "ResNet-18 with narrow heads, which a CPU trains in time"
         else:

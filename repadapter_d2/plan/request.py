@@ -3,19 +3,18 @@
 import ast
 import contextlib
 import difflib
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from detectron2.config import CfgNode
-from detectron2.utils.file_io import PathManager
 
 from ..config import assign, default_config, flatten, thawed
 from ..errors import UserError
 from ..logs import logger
 from ..pretrained.origin import CONFIG_KEYS
+from .yaml_files import read_with_bases
 
 #: Left as None unless the user sets them, so that the weights and the machine can decide.
 UNDECIDED = (*CONFIG_KEYS.values(), "MODEL.DEVICE")
@@ -23,7 +22,14 @@ UNDECIDED = (*CONFIG_KEYS.values(), "MODEL.DEVICE")
 #: The keys that `--data` voids in a config written for another folder.
 OF_ONE_DATASET = tuple(
     f"DATASETS.{key}"
-    for key in ("TRAIN_ANNOTATIONS", "TRAIN_IMAGES", "VAL_ANNOTATIONS", "VAL_IMAGES", "CLASSES")
+    for key in (
+        "TRAIN_ANNOTATIONS",
+        "TRAIN_IMAGES",
+        "VAL_ANNOTATIONS",
+        "VAL_IMAGES",
+        "CLASSES",
+        "KEYPOINTS",
+    )
 )
 
 #: The recipe where the user names no config.
@@ -102,20 +108,12 @@ def split_file(path: Path, defaults: dict[str, Any]) -> tuple[dict[str, Any], di
     return recipe, own
 
 
-def read_with_bases(file: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each file's own content, bases first. Detectron2's reader would mix them, and run code."""
-    with PathManager.open(file, "rb") as stream:
-        content = yaml.safe_load(stream)
-    if not isinstance(content, dict):
-        raise UserError(f"{file} must hold a YAML mapping of config keys.")
-    bases = content.pop("_BASE_", [])
-    for base in map(str, bases if isinstance(bases, list) else [bases]):
-        local = Path(file).parent / Path(base).expanduser()
-        yield from read_with_bases(base if "://" in base else os.path.normpath(local))
-    yield file, content
-
-
 def find_config(file: str | Path) -> Path:
+    if str(file).endswith(".py"):
+        raise UserError(
+            f"{file} is a LazyConfig, which brings its own trainer. Add adapt_resnet and MergeHook "
+            "to it, as docs/detectron2.md shows."
+        )
     for path in (Path(file), PACKAGED / str(file).removeprefix("configs/")):
         if path.is_file():
             return path

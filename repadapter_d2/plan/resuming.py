@@ -11,6 +11,7 @@ from ..config import as_builtins, assign, flatten
 from ..errors import UserError
 from ..logs import logger, muted
 from ..pretrained.origin import CONFIG_KEYS
+from ..ranks import all_gather
 from ..runs.checkpoint import Checkpoint
 from ..runs.folder import RunFolder
 from .machine import scale_to_devices
@@ -19,7 +20,14 @@ from .request import OF_ONE_DATASET
 #: A resumed run is the same model, so keys that start like these may not change.
 FIXED = (
     *CONFIG_KEYS.values(),
-    *("MODEL.TRANSFER.", "MODEL.RESNETS.", "MODEL.BACKBONE.", "MODEL.FPN.", "MODEL.MASK_ON"),
+    *(
+        "MODEL.TRANSFER.",
+        "MODEL.RESNETS.",
+        "MODEL.BACKBONE.",
+        "MODEL.FPN.",
+        "MODEL.MASK_ON",
+        "MODEL.KEYPOINT_ON",
+    ),
     *("MODEL.META_ARCHITECTURE", "MODEL.ROI_HEADS.NAME", "SOLVER.OPTIMIZER"),
 )
 #: These change nothing that is learned.
@@ -29,18 +37,24 @@ FREE = (
     *("DATALOADER.NUM_WORKERS", "MODEL.CPU_KERNELS", "SOLVER.PATIENCE"),
 )
 #: A packaged config's name states these, so to choose another file is to change them.
-NAMED = ("MODEL.META_ARCHITECTURE", "MODEL.ROI_HEADS.NAME", "MODEL.MASK_ON", "MODEL.RESNETS.DEPTH")
+NAMED = (
+    "MODEL.META_ARCHITECTURE",
+    "MODEL.ROI_HEADS.NAME",
+    "MODEL.MASK_ON",
+    "MODEL.KEYPOINT_ON",
+    "MODEL.RESNETS.DEPTH",
+)
 WHERE_DATA_IS = ("DATASETS.DIR", "DATASETS.TRAIN", "DATASETS.TEST", *OF_ONE_DATASET)
 SYNCED = ("SyncBN", "nnSyncBN", "naiveSyncBN_N")
 
 
 def checkpoint_to_resume(folder: RunFolder, resume: bool) -> Checkpoint | None:
-    if any(comm.all_gather(folder.holds_a_run())) and not resume:
+    if any(all_gather(folder.holds_a_run())) and not resume:
         raise UserError(
             f"{folder.path} holds a run. Add --resume to go on with it, or set another OUTPUT_DIR."
         )
     path = folder.last_checkpoint()
-    if len(set(comm.all_gather(path and path.name))) > 1:
+    if len(set(all_gather(path and path.name))) > 1:
         raise UserError(f"To resume, every machine must see the same {folder.path}.")
     if path is None:
         if resume:

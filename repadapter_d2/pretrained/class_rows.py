@@ -7,6 +7,7 @@ from detectron2.config import CfgNode
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from torch import Tensor
 
+from ..config import class_count
 from .weights import Weights
 
 COCO = [category["name"] for category in COCO_CATEGORIES if category["isthing"]]
@@ -72,7 +73,7 @@ class ClassRows:
 def match_classes(weights: Weights, cfg: CfgNode) -> ClassRows:
     """By name, where names are known. Detectron2's zoo records none, but its 80 are COCO's."""
     model, heads = cfg.MODEL, weights.heads
-    ours = model.RETINANET if model.META_ARCHITECTURE == "RetinaNet" else model.ROI_HEADS
+    ours = class_count(cfg)
     count = next((len(v) - 1 for k, v in heads.items() if k.endswith("cls_score.bias")), 0)
     if "head.bbox_pred.bias" in heads:
         count = (count + 1) * 4 // len(heads["head.bbox_pred.bias"])
@@ -81,9 +82,7 @@ def match_classes(weights: Weights, cfg: CfgNode) -> ClassRows:
         # Eighty other classes could be this file's own.
         is_coco = len(wanted) != count or len({*map(spelt, wanted)} & {*COCO}) > count / 2
         known = COCO if is_coco else []
-    old: list[int | None] = [
-        i if count == ours.NUM_CLASSES else None for i in range(ours.NUM_CLASSES)
-    ]
+    old: list[int | None] = [i if count == ours else None for i in range(ours)]
     if wanted and len(known) == count > 0:
         places = {spelt(name): i for i, name in enumerate(known)} | {
             n: i for i, n in enumerate(known)

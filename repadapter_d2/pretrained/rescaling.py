@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from detectron2.utils import comm
 from torch import Tensor, nn
+
+from ..ranks import all_gather
 
 EPS = 1e-5  # Of every BatchNorm that Detectron2 builds.
 # Below this variance eps takes part in the normalisation, which then depends on the filter's norm.
@@ -44,7 +45,7 @@ def reestimate(
         for batch in batches:
             forward(batch)
             images += len(batch)
-    counts, sums = zip(*comm.all_gather((images, list(moments.values()))), strict=True)
+    counts, sums = zip(*all_gather((images, list(moments.values()))), strict=True)
     for index, norm in enumerate(norms if any(counts) else []):
         count, total, squares = torch.stack([s[index] for s in sums]).sum(0).to(norm.weight.device)
         mean = total / count

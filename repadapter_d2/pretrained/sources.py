@@ -1,12 +1,15 @@
 """From a MODEL.WEIGHTS value to a file on this machine."""
 
+import json
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from urllib.parse import unquote
 
 import detectron2.checkpoint.catalog  # noqa: F401  (importing it registers catalog://)
 from detectron2.utils.file_io import PathManager
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from ..errors import UserError
 
@@ -42,16 +45,33 @@ def fetch(spec: str) -> Path:
 def _from_hub(name: str) -> Path:
     parts = name.strip("/").split("/", 2)
     if len(parts) < 2:
-        raise ValueError("write it as hf://owner/name or hf://owner/name/file")
-    repository = "/".join(parts[:2])
-    for config in _HUB_CONFIGS:  # They land beside the weights, where `find_weights` looks.
-        with suppress(EntryNotFoundError):
-            hf_hub_download(repository, config)
+        raise ValueError("write it as hf://owner/name, and maybe @revision and /file")
+    repository, _, revision = "/".join(parts[:2]).partition("@")
+    download = partial(hf_hub_download, repository, revision=unquote(revision) or None)
     *preferred, last = parts[2:] or _HUB_WEIGHTS
+    weights = None
     for file in preferred:
         with suppress(EntryNotFoundError):
-            return Path(hf_hub_download(repository, file))
-    return Path(hf_hub_download(repository, last))
+            weights = weights or download(file)
+    weights = weights or download(last)
+    # The configs land beside the weights, where `find_weights` looks.
+    for config in _HUB_CONFIGS:
+        try:
+            if "pretrained_cfg" in json.loads(Path(download(config)).read_bytes()):
+                break  # timm's says it all.
+        except LocalEntryNotFoundError as error:
+            # Offline, a file is absent only if the hub has said so before.
+            if (
+                try_to_load_from_cache(repository, config, revision=unquote(revision) or None)
+                is None
+            ):
+                raise ValueError(
+                    f"its {config}, which gives the preprocessing, is not in the cache, and the "
+                    "hub cannot be reached"
+                ) from error
+        except EntryNotFoundError:
+            pass
+    return Path(weights)
 
 
 def _local_file(path: Path) -> Path:

@@ -15,13 +15,22 @@ from torch import Tensor
 from ..config import as_builtins, derived, stored_config, thawed
 from ..errors import UserError
 from ..files import serialised, write_atomically
-from ..modeling.detector import build_detector
+from ..modeling.detector import available, build_detector
 from ..pretrained import read_file
 from ..scenes import draw_scene
 
 FORMAT = 2
 #: The fields that are saved under "repadapter_run" as they are.
 RECORDED = "calibrated devices pretrained_scales seconds score rank_statistics hooks".split()  # noqa: SIM905
+
+
+def on_cpu(content: Any) -> Any:
+    """So that a plain `torch.load` opens the file on any machine."""
+    if isinstance(content, dict):
+        return {key: on_cpu(value) for key, value in content.items()}
+    if type(content) in (list, tuple):
+        return type(content)(map(on_cpu, content))
+    return content.cpu() if isinstance(content, Tensor) else content
 
 
 def probe_image() -> Tensor:
@@ -60,7 +69,7 @@ class Checkpoint:
         ours = {"format": FORMAT, "config": as_builtins(self.cfg)}
         ours |= {name: getattr(self, name) for name in RECORDED}
         content = {"model": self.model, "iteration": self.step - 1, **self.solver}
-        write_atomically(path, serialised({**content, "repadapter_run": ours}))
+        write_atomically(path, serialised(on_cpu({**content, "repadapter_run": ours})))
 
     @staticmethod
     def recognises(content: Any) -> bool:
@@ -94,7 +103,7 @@ class Checkpoint:
 
     def detector(self, device: str | None = "cpu") -> tuple[Any, CfgNode]:
         """The trained model with its branches apart, in evaluation mode, and its config."""
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        device = available(device)
         cfg = derived(self.cfg, {"MODEL.DEVICE": device, "MODEL.TRANSFER.REP_ADAPTER.FUSE": False})
         model = build_detector(cfg)
         self.restore(model)

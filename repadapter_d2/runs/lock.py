@@ -8,6 +8,7 @@ import sys
 from detectron2.utils import comm
 
 from ..errors import UserError
+from ..ranks import all_gather
 from .folder import RunFolder
 
 
@@ -20,13 +21,13 @@ class FolderLock(contextlib.ExitStack):
     def __init__(self, folder: RunFolder) -> None:
         super().__init__()
         self.folder, self.held = folder, False
-        if comm.all_gather(folder.path.exists())[0]:
+        if all_gather(folder.path.exists())[0]:
             self.claim(new=False)
 
     def claim(self, new: bool = True) -> None:
         if not self.held:
             obstacle = self._lock(new) if comm.is_main_process() else ""
-            if obstacle := comm.all_gather(obstacle)[0]:
+            if obstacle := all_gather(obstacle)[0]:
                 raise UserError(f"OUTPUT_DIR {self.folder.path} {obstacle}.")
             self.held = True
 

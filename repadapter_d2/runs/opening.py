@@ -65,4 +65,6 @@ class Stored:
         except (yaml.YAMLError, TypeError, KeyError) as error:
             raise UserError(f"Cannot read the config {self.config_file}: {error}") from error
         settings["MODEL.BACKBONE.NAME"] = twin(backbone)
-        return {**settings, "DATASETS.CLASSES": self.content["repadapter"]["classes"]}
+        about = self.content["repadapter"]
+        names = {"CLASSES": about["classes"], "KEYPOINTS": about.get("keypoints", [])}
+        return {**settings, "DATASETS": names}

@@ -7,7 +7,7 @@ import torch
 from detectron2.config import CfgNode, get_cfg
 from torch import Tensor
 
-from ..config import as_builtins, derived, flatten
+from ..config import as_builtins, default_config, derived, flatten
 from ..methods import build_method
 from ..modeling.builders import BATCH_NORMS, STOCK_BUILDERS, find_resnet
 from ..pretrained.origin import RECORD_FORMAT, settings
@@ -38,21 +38,25 @@ def as_float32(state: dict[str, Tensor]) -> dict[str, Tensor]:
 def record(cfg: CfgNode) -> dict[str, Any]:
     """What the weights alone do not say."""
     classes, preprocessing = list(cfg.DATASETS.CLASSES), settings(as_builtins(cfg))
-    return {"format": RECORD_FORMAT, "classes": classes, "preprocessing": preprocessing}
+    about = {"format": RECORD_FORMAT, "classes": classes, "preprocessing": preprocessing}
+    return about | ({"keypoints": list(cfg.DATASETS.KEYPOINTS)} if cfg.MODEL.KEYPOINT_ON else {})
 
 
 def stock_settings(cfg: CfgNode, weights: Path | str = "") -> dict[str, Any]:
-    """The stock keys that differ from Detectron2's defaults, so that every version reads them."""
+    """The stock keys that differ from Detectron2's defaults, so that every version reads them.
+
+    Another project's keys stay too.
+    """
     plain = {k: "FrozenBN" for k, v in flatten(cfg) if k.endswith(".NORM") and v in BATCH_NORMS}
-    plain["MODEL.BACKBONE.NAME"] = STOCK_BUILDERS[cfg.MODEL.BACKBONE.NAME]
+    plain.pop("MODEL.RETINANET.NORM", None)  # Its BN has statistics for each level.
+    builder = cfg.MODEL.BACKBONE.NAME
+    plain["MODEL.BACKBONE.NAME"] = STOCK_BUILDERS.get(builder, builder)
     plain |= {"MODEL.WEIGHTS": str(weights and Path(weights).absolute()), "MODEL.DEVICE": "cpu"}
 
-    def changes(ours: dict[str, Any], stock: dict[str, Any]) -> dict[str, Any]:
-        shared = {key: ours[key] for key in stock if key in ours and ours[key] != stock[key]}
-        nested = {k: changes(v, stock[k]) if isinstance(v, dict) else v for k, v in shared.items()}
-        return {key: value for key, value in nested.items() if value != {}}
-
-    ours = as_builtins(derived(cfg, plain))
-    deployed = {"MODEL": ours["MODEL"], "INPUT": ours["INPUT"]}
-    deployed["TEST"] = {"DETECTIONS_PER_IMAGE": cfg.TEST.DETECTIONS_PER_IMAGE}
-    return {**changes(deployed, as_builtins(get_cfg())), "VERSION": 2}
+    stock, ours = dict(flatten(as_builtins(get_cfg()))), dict(flatten(default_config()))
+    kept = {"VERSION": 2}
+    for key, value in flatten(as_builtins(derived(cfg, plain))):
+        differs = value != stock[key] if key in stock else key not in ours
+        if differs and key.startswith(("MODEL.", "INPUT.", "TEST.DETECTIONS_PER_IMAGE")):
+            kept[key] = value
+    return as_builtins(derived(CfgNode(), kept))

@@ -180,7 +180,7 @@ def test_an_augmentation_varies_the_image_and_keeps_its_labels_on_it(scenes, key
         sample = T.AugInput(image.copy(), boxes=np.array([[16.0, 8, 48, 24]]))
         augmentations(sample)
         rows, columns = (
-            sample.image[..., 0] > (int(sample.image.min()) + sample.image.max()) / 2
+            sample.image[..., 0] > (int(sample.image.min()) + int(sample.image.max())) / 2
         ).nonzero()
         extent = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
         assert np.abs(sample.boxes[0] - extent).max() <= 1

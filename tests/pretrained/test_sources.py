@@ -2,6 +2,7 @@ import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
+import huggingface_hub
 import pytest
 from detectron2.checkpoint.catalog import ModelCatalog
 from detectron2.utils.file_io import Detectron2Handler
@@ -77,3 +78,21 @@ def test_run_folder_gives_its_last_checkpoint(tmp_path):
         fetch(str(tmp_path))
     (tmp_path / "model_0000019.pth").touch()
     assert fetch(str(tmp_path)) == tmp_path / "model_0000019.pth"
+
+
+def test_a_hub_revision_and_an_offline_cache(tmp_path, monkeypatch):
+    commit, repository = "a" * 40, tmp_path / "models--owner--name"
+    snapshot = repository / "snapshots" / commit
+    snapshot.mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/v2").write_text(commit)
+    (snapshot / "model.safetensors").touch()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"config\.json, which gives the preprocessing"):
+        fetch("hf://owner/name@v2")
+    (snapshot / "config.json").write_text('{"pretrained_cfg": {}}')
+    assert fetch("hf://owner/name@v2") == snapshot / "model.safetensors"
+    assert fetch(f"hf://owner/name@{commit}/model.safetensors") == snapshot / "model.safetensors"
+    with pytest.raises(UserError, match="Cannot fetch"):
+        fetch("hf://owner/name")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from detectron2.utils import comm
 from PIL import ExifTags
 
+from ...ranks import all_gather
 from ..findings import Findings
 from ..images import map_with_progress, open_image
 from ..samples import Sample
@@ -24,7 +25,7 @@ def check_images(samples: list[Sample], findings: Findings) -> None:
     results = []
     if comm.is_main_process():
         results = map_with_progress(_inspect, paths, "Checking images")
-    inspected = dict(zip(paths, comm.all_gather(results)[0], strict=True))
+    inspected = dict(zip(paths, all_gather(results)[0], strict=True))
     for sample in samples:
         facts = inspected[sample.path] if sample.path else None
         if isinstance(facts, str):

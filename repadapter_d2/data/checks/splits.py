@@ -13,6 +13,7 @@ from ..samples import Sample, Source, Split
 from .box_format import check_box_format
 from .classes import settle_classes, warn_of_classes
 from .decoding import check_images
+from .keypoints import settle_keypoints
 from .objects import check_objects
 
 
@@ -21,10 +22,15 @@ class Checked:
     classes: list[str]
     splits: dict[str, list[Sample]]
     findings: Findings
+    keypoints: list[str]
 
 
 def check_sources(
-    sources: dict[str, Source], masks: bool, classes: Sequence[str] = (), official: bool = False
+    sources: dict[str, Source],
+    masks: bool,
+    classes: Sequence[str] = (),
+    official: bool = False,
+    keypoints: bool = False,
 ) -> Checked:
     """Read and repair the splits, or raise one UserError with all that is wrong.
 
@@ -41,8 +47,11 @@ def check_sources(
     if official and not classes:
         classes = list(dict.fromkeys(c for split in splits.values() for c in split.listed_classes))
     classes = settle_classes(list(splits.values()), classes, findings)
+    points = settle_keypoints(list(splits.values()), findings) if keypoints else []
     findings.raise_refusals()
-    return Checked(classes, {name: split.samples for name, split in splits.items()}, findings)
+    return Checked(
+        classes, {name: split.samples for name, split in splits.items()}, findings, points
+    )
 
 
 def check_own_data(
@@ -51,9 +60,10 @@ def check_own_data(
     classes: Sequence[str],
     holdout: float,
     seed: int,
+    keypoints: bool = False,
 ) -> Checked:
     """Check a "train" source and the scored ones. With no "val", hold out a share of "train"."""
-    checked = check_sources(sources, masks, classes)
+    checked = check_sources(sources, masks, classes, keypoints=keypoints)
     splits, findings = checked.splits, checked.findings
     if all(source.labels.is_dir() for source in sources.values()):
         _warn_of_unlabelled_images([s for split in splits.values() for s in split], findings)

@@ -28,13 +28,14 @@ def read_coco(source: Source, findings: Findings) -> Split:
     names, samples = reader.categories(), reader.images()
     reader.attach_annotations(names, samples)
     by_id = sorted(names, key=lambda key: (len(key), key))  # numeric order for whole numbers
-    return Split(source, list(samples.values()), [names[key] for key in by_id])
+    return Split(source, list(samples.values()), [names[key] for key in by_id], reader.keypoints)
 
 
 class _Reader:
     def __init__(self, source: Source, document: dict[str, list], findings: Findings) -> None:
         self.file, self.document, self.findings = source.labels, document, findings
         self.finder = Finder(source.image_folders)
+        self.keypoints: dict[str, Any] = {}
 
     def entries(self, section: str, *required: str) -> Iterator[tuple[dict, list[str]]]:
         """Each entry that has the required fields, with their values as text."""
@@ -50,7 +51,9 @@ class _Reader:
 
     def categories(self) -> dict[str, str]:
         names: dict[str, str] = {}
-        for _, (key, name) in self.entries("categories", "id", "name"):
+        for entry, (key, name) in self.entries("categories", "id", "name"):
+            if entry.get("keypoints"):
+                self.keypoints[name] = entry["keypoints"]
             if names.setdefault(key, name) != name:
                 where = f"{self.file}: category {key} is '{names[key]}' and '{name}'"
                 self.findings.refuse("Duplicate category ids", where)
@@ -94,6 +97,7 @@ class _Reader:
 
     def fill(self, label: Label, entry: dict[str, Any], sample: Sample) -> None:
         label.segmentation = entry.get("segmentation") or None
+        label.keypoints = entry.get("keypoints")
         label.crowd = flag(entry.get("iscrowd"), "'iscrowd'")
         label.difficult = flag(entry.get("ignore"), "'ignore'")
         if isinstance(area := entry.get("area"), int | float) and 0 <= area < 1e10:

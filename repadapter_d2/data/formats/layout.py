@@ -16,7 +16,8 @@ SPLIT_WORDS |= {"test": "test", "testing": "test"}
 # In order of preference. CVAT calls its only list "default".
 LIST_NAMES = {**SPLIT_WORDS, "default": "train"}
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data")
-OTHER_COCO_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
+COCO_TASKS = ("instances_", "person_keypoints_")
+OTHER_COCO_TASKS = ("captions_", "panoptic_", "stuff_", "image_info_")
 NAME_THE_FILES = "Name the files with DATASETS.TRAIN_ANNOTATIONS and DATASETS.VAL_ANNOTATIONS."
 LAYOUTS = f"""Expected one of:
   annotations/instances_train2017.json, instances_val2017.json, with train2017/ and val2017/
@@ -27,11 +28,15 @@ LAYOUTS = f"""Expected one of:
 {NAME_THE_FILES}"""
 
 
-def find_sources(root: Path, wanted: Sequence[str]) -> dict[str, Source]:
+def find_sources(root: Path, wanted: Sequence[str], keypoints: bool = False) -> dict[str, Source]:
     """Those of the `wanted` splits ("train", "val", "test") that exist."""
     if not root.is_dir():
         raise UserError(f"{root} is not a folder. {LAYOUTS}")
     files = list(walk(root))
+    # COCO keeps keypoints in files of their own, beside those of instances.
+    has = {kind for kind in COCO_TASKS if any(path.name.startswith(kind) for path in files)}
+    if len(has) == 2 or not keypoints:
+        files = [path for path in files if not path.name.startswith(COCO_TASKS[not keypoints])]
     found = _split_lists(files) or _json_files(root, files) or _xml_folders(root, files)
     found = {split: found[split] for split in wanted if split in found}
     for split, paths in found.items():
@@ -128,7 +133,7 @@ def _image_folders(labels: Path, split: str, root: Path | None) -> tuple[Path, .
     bases = [start, *(p for p in start.parents if root and p.is_relative_to(root))]
     if start.name.lower() in ("annotations", "labels"):
         bases.append(start.parent)
-    subset = labels.stem.removeprefix("instances_")
+    subset = labels.stem.removeprefix(COCO_TASKS[0]).removeprefix(COCO_TASKS[1])
     split = _split_named(labels.stem, start.name) or split
     folders = []
     for base in bases:

@@ -38,4 +38,6 @@ def as_detections(truth: Instances) -> Instances:
         if isinstance(masks, PolygonMasks):
             masks = BitMasks.from_polygon_masks(masks, *truth.image_size)
         found.pred_masks = masks.tensor
+    if truth.has("gt_keypoints"):
+        found.pred_keypoints = truth.gt_keypoints.tensor
     return found

@@ -7,6 +7,7 @@ from detectron2.utils import comm
 from ...evaluation import score
 from ...evaluation.scores import headline
 from ...logs import logger
+from ...ranks import all_gather
 from ...runs.checkpoint import Checkpoint
 from ...runs.folder import RunFolder
 from .saving import AtCheckpoints
@@ -32,7 +33,7 @@ class Validation(AtCheckpoints):
             self.best, self.best_step = headline(scores), checkpoint.step
             dataclasses.replace(checkpoint, score=self.best).save(self.folder.best)
         stale = bool(scores) and 0 < self.patience * self.period <= checkpoint.step - self.best_step
-        if not is_last and comm.all_gather(stale)[0]:
+        if not is_last and all_gather(stale)[0]:
             logger.info(f"Stopping early: AP has not risen since step {self.best_step}.")
             trainer.max_iter = checkpoint.step
             if comm.is_main_process():

@@ -1,0 +1,103 @@
+"""What GPUs need: on each device present, or as far as a CPU can show it."""
+
+import dataclasses
+import shutil
+import sys
+import threading
+
+import pytest
+import torch
+from detectron2.engine import HookBase
+
+import repadapter_d2
+from repadapter_d2 import api
+from repadapter_d2.engine import Checkpoint, RunFolder, export
+from repadapter_d2.export import merged
+from repadapter_d2.runs import checkpoint as checkpoints
+
+from .support import CONFIG, ROOT, TINY, load, python
+
+
+@pytest.mark.parametrize("norm", ["BN", "FrozenBN"])
+def test_a_run_trains_predicts_and_exports(scenes, tmp_path, device, norm):
+    options = TINY | {
+        "MODEL.DEVICE": device,
+        "MODEL.RESNETS.NORM": norm,
+        "SOLVER.OPTIMIZER": "Muon",
+    }
+    options |= {"SOLVER.AMP.ENABLED": True, "MODEL.PIXEL_STD": [6000.0] * 3, "SOLVER.MAX_ITER": 2}
+    repadapter_d2.train(CONFIG, scenes, tmp_path, options)
+    assert all(tensor.is_cpu for tensor in load(tmp_path / "model_final.pth")["model"].values())
+    assert len(repadapter_d2.Run(tmp_path, device).predict(scenes / "images/val_001.png"))
+    script = torch.jit.load(export(tmp_path, "torchscript", device=device) / "model.ts")
+    assert script(torch.rand(3, 64, 64, device=device))[0].device.type == device
+
+
+def test_a_checkpoint_moves_every_tensor_to_the_cpu():
+    class Remote(torch.Tensor):
+        def cpu(self):
+            return "moved"
+
+    far = torch.ones(1).as_subclass(Remote)
+    assert checkpoints.on_cpu({"a": {0: [far, 1]}, "b": (far,)}) == {
+        "a": {0: ["moved", 1]},
+        "b": ("moved",),
+    }
+
+
+@pytest.mark.parametrize("saved", ["SyncBN", "naiveSyncBN_N"])
+def test_a_syncbn_run_from_gpus_is_scored_and_resumed_on_a_cpu(trained, tmp_path, saved):
+    """The second name is the one that format 1 saved on a CPU."""
+    folder = RunFolder(shutil.copytree(trained, tmp_path / "run"))
+    checkpoint = Checkpoint.load(folder.final)
+    model = checkpoint.cfg.MODEL
+    model.DEVICE, model.RESNETS.NORM, model.FPN.NORM = "cuda", saved, saved
+    folder.add(dataclasses.replace(checkpoint, devices=2))
+    run = repadapter_d2.Run(folder.path)
+    assert run.evaluate()["bbox"]["AP"] == pytest.approx(
+        run.summary["scores"]["bbox"]["AP"], abs=0.05
+    )
+    options = {"MODEL.RESNETS.NORM": "SyncBN", "SOLVER.MAX_ITER": 101}
+    assert (
+        repadapter_d2.train(output=folder.path, options=options, resume=True).summary["steps"]
+        == 101
+    )
+
+
+def test_training_goes_on_while_a_merge_runs_aside(scenes, tmp_path, monkeypatch):
+    stepped, write = threading.Event(), merged.write_merged
+
+    class Later(HookBase):
+        def after_step(self):
+            if self.trainer.iter == 2:
+                stepped.set()
+
+    def slow(*args):
+        assert stepped.wait(60)
+        return write(*args)
+
+    monkeypatch.setattr(merged, "write_merged", slow)
+    monkeypatch.setattr(api, "Merging", lambda folder, aside: merged.Merging(folder, True))
+    options = TINY | {"SOLVER.CHECKPOINT_PERIOD": 2}
+    run = repadapter_d2.train(CONFIG, scenes, tmp_path, options, hooks=[Later()])
+    key = "roi_heads.box_head.fc1.weight"
+    assert 0 < run.summary["merge_error"] < 1e-8
+    assert load(tmp_path / "merged/model.pth")["model"][key].equal(
+        load(tmp_path / "model_final.pth")["model"][key]
+    )
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for conda is a shell script")
+def test_a_failed_cuda_environment_leaves_the_working_one(tmp_path, monkeypatch):
+    (tmp_path / "tools").mkdir()
+    for name in ("tools/build_env.py", "environment.yml"):
+        shutil.copy(ROOT / name, tmp_path / name)
+    (tmp_path / ".conda").mkdir()
+    (tmp_path / ".conda/built").write_text("cpu")
+    tool = tmp_path / "micromamba"
+    tool.write_text('#!/bin/sh\necho "CUDA $CONDA_OVERRIDE_CUDA"\nexit 1\n')
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    done = python(tmp_path / "tools/build_env.py", "cuda", check=False)
+    assert done.returncode and "CUDA 12." in done.stdout
+    assert (tmp_path / ".conda/built").read_text() == "cpu"
