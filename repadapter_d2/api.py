@@ -17,14 +17,17 @@ from .engine.isolation import isolated
 from .engine.rehearsal import rehearse, timed
 from .errors import UserError
 from .evaluation import score
-from .evaluation.scores import Scores
+from .evaluation.page import write_report
+from .evaluation.scores import Scores, headline
+from .evaluation.spotting import Spotter
 from .export import export
 from .export.merged import Merging
+from .files import require_empty
 from .inference.single import Picture, Predictor
 from .logs import console_log, log_file, logger
 from .modeling.detector import build_detector
 from .plan.afterwards import plan_scoring
-from .plan.decide import plan_training
+from .plan.decide import Plan, plan_training
 from .plan.request import given_keys, load_config
 from .pretrained import load_weights
 from .ranks import all_gather
@@ -72,19 +75,30 @@ def train(
             rehearse(plan, given)
             lock.claim()
             log.open(folder.path)
-            fit(plan, hooks, Merging(folder.merged, aside=plan.cfg.MODEL.DEVICE != "cpu"))
-        if folder.merged.exists():
-            logger.info(f"Deploy {folder.merged}, not the model_*.pth files, in stock Detectron2.")
-        else:
-            logger.info(f"Predict with: repadapter predict {folder.path} IMAGES --output DIR")
+            fit(plan, hooks, Merging(folder, aside=plan.cfg.MODEL.DEVICE != "cpu"))
+        logger.info(what_to_deploy(folder))
     return Run(folder.path)
+
+
+def what_to_deploy(folder: RunFolder) -> str:
+    if not (folder.merged.exists() and folder.summary.exists()):
+        return f"Predict with: repadapter predict {folder.path} IMAGES --output DIR"
+    summary = json.loads(folder.summary.read_bytes())
+    best = summary.get("best")
+    if best and best["step"] != summary["steps"] and folder.merged_best.exists():
+        last = headline(summary["scores"])
+        scores = f"AP {best['AP']:.1f} at step {best['step']}; merged/ has {last:.1f}"
+        return f"Deploy {folder.merged_best} ({scores}), not the model_*.pth files."
+    return f"Deploy {folder.merged}, not the model_*.pth files, in stock Detectron2."
 
 
 class Run:
     """A trained model: a run folder, its merged/ or a checkpoint."""
 
-    def __init__(self, path: str | Path, device: str | None = None) -> None:
-        self.path, self.device = Path(path).expanduser().absolute(), device
+    def __init__(
+        self, path: str | Path, device: str | None = None, tile: int | None = None
+    ) -> None:
+        self.path, self.device, self.tile = Path(path).expanduser().absolute(), device, tile
         if comm.is_main_process() and not self.path.exists():
             raise UserError(f"There is no run at {path}.")
 
@@ -92,6 +106,11 @@ class Run:
     def classes(self) -> list[str]:
         """Their names, in the order of `pred_classes`."""
         return list(self._predictor.classes)
+
+    @property
+    def threshold(self) -> float:
+        """The score from which a detection is worth showing."""
+        return self._predictor.threshold
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -106,19 +125,33 @@ class Run:
             return [self._predictor(each) for each in image]
         return self._predictor(image)  # type: ignore[arg-type]
 
-    def evaluate(self, data: str | Path | None = None) -> Scores:
-        """Score the run's validation split, or that of the folder `data`."""
-        request = load_config(None, ["MODEL.DEVICE", self.device], data)
-        return score_config(request, str(self.path), save=False)
+    def evaluate(
+        self,
+        data: str | Path | None = None,
+        output: str | Path | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Scores:
+        """Score the run's validation split, or the folder `data`. The report goes to `output`."""
+        settings = {"MODEL.DEVICE": self.device, **(options or {})}
+        settings |= {} if self.tile is None else {"INPUT.TILE": self.tile}
+        request = load_config(None, [word for pair in settings.items() for word in pair], data)
+        if output is not None:
+            require_empty(Path(output))
+        with isolated(), log_file():
+            return assess(
+                plan_scoring(request, str(self.path)), None, Path(output) if output else None
+            )
 
-    def export(self, format: str = "detectron2", output: str | Path | None = None) -> Path:
+    def export(
+        self, format: str = "detectron2", output: str | Path | None = None, int8: bool = False
+    ) -> Path:
         """Write "detectron2", "onnx", "torchscript" or "torchvision". Returns the folder."""
         with console_log():
-            return export(self.path, format, output, device=self.device or "cpu")
+            return export(self.path, format, output, device=self.device or "cpu", int8=int8)
 
     @cached_property
     def _predictor(self) -> Predictor:
-        return Predictor(self.path, self.device)
+        return Predictor(self.path, self.device, self.tile)
 
 
 def train_config(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
@@ -127,16 +160,23 @@ def train_config(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
     return run.summary if comm.is_main_process() else {}
 
 
-def score_config(cfg: CfgNode, weights: str = "", save: bool = True) -> Scores:
+def score_config(cfg: CfgNode, weights: str = "") -> Scores:
     """Score `weights`, else the last checkpoint in OUTPUT_DIR, else MODEL.WEIGHTS."""
     with isolated(), log_file() as log:
         plan = plan_scoring(load_config(cfg), weights)
-        cfg, model = plan.cfg, build_detector(plan.cfg)
-        if plan.checkpoint:
-            calibrated(plan.checkpoint, cfg.MODEL.DEVICE, cfg.DATASETS).restore(model)
-        elif plan.weights and (missing := load_weights(model, plan.weights, cfg, tuple)):
-            raise UserError(f"{cfg.MODEL.WEIGHTS} has no {missing[0]} that fits this config.")
-        if save:
-            log.open(Path(cfg.OUTPUT_DIR))
-        logger.info(f"Scoring {cfg.MODEL.WEIGHTS}")
-        return score(cfg, model, Path(cfg.OUTPUT_DIR) if save else None)
+        log.open(Path(plan.cfg.OUTPUT_DIR))
+        return assess(plan, Path(plan.cfg.OUTPUT_DIR), None)
+
+
+def assess(plan: Plan, run_folder: Path | None, report: Path | None) -> Scores:
+    cfg, model = plan.cfg, build_detector(plan.cfg)
+    if plan.checkpoint:
+        calibrated(plan.checkpoint, cfg.MODEL.DEVICE, cfg.DATASETS).restore(model)
+    elif plan.weights and (missing := load_weights(model, plan.weights, cfg, tuple)):
+        raise UserError(f"{cfg.MODEL.WEIGHTS} has no {missing[0]} that fits this config.")
+    logger.info(f"Scoring {cfg.MODEL.WEIGHTS}")
+    spot = Spotter(model.eval(), cfg)
+    outcome = score(cfg, spot, run_folder)
+    if outcome and report:
+        write_report(report, outcome, spot.mapper.read, Path(cfg.MODEL.WEIGHTS).name)
+    return outcome.scores if outcome else {}

@@ -40,13 +40,18 @@ def build_parser() -> argparse.ArgumentParser:
 
     def config_arguments(add: Any, required: bool = True) -> None:
         add("--config-file", required=required, metavar="YAML", help="a path, or a packaged name")
-        add("--data", metavar="DIR", help="a COCO or VOC folder")
+        add("--data", metavar="DIR", help="a COCO, VOC, YOLO or LabelMe folder")
         add("overrides", nargs="*", metavar="KEY VALUE", help="config overrides")
+
+    def inference_arguments(add: Any) -> None:
+        add("--tile", type=int, metavar="PIXELS", help="detect on tiles (default: as trained)")
+        add("--device", help="such as cpu or cuda:1 (default: CUDA if there is any)")
 
     custom = "--config-file custom/faster_rcnn_R_18_FPN.yaml --data my_data"
     add = command(train, "--data my_data --minutes 10 OUTPUT_DIR output/mine")
     config_arguments(add, required=False)
     add("--minutes", type=float, help="fit the schedule to this much time")
+    add("--tile", type=int, metavar="PIXELS", help="train on crops of this side; score on tiles")
     add("--resume", action="store_true", help="go on with the run in OUTPUT_DIR")
     add("--eval-only", action="store_true", help="score the run, or the MODEL.WEIGHTS given here")
     add("--num-gpus", type=int, default=1, help="devices a machine (processes, on a CPU)")
@@ -64,17 +69,30 @@ def build_parser() -> argparse.ArgumentParser:
     add("--output", metavar="DIR", help="a new folder (default: one beside the checkpoint)")
     add("--config-file", metavar="YAML", help="only for another trainer's checkpoint")
     add("--device", default="cpu", help="where a TorchScript file is to run (default: cpu)")
+    add("--int8", action="store_true", help="quantise an ONNX file, and measure what that costs")
+
+    add = command(evaluate, "output/mine --output output/report")
+    add("source", metavar="RUN", help="a run folder, a merged/ folder or a checkpoint")
+    add("folder", nargs="?", metavar="DIR", help="labelled images (default: the validation split)")
+    add("--output", required=True, metavar="OUT", help="a new folder")
+    add("overrides", nargs="*", metavar="KEY VALUE", help="config overrides")
+    inference_arguments(add)
 
     add = command(predict, "output/mine photos/ --output output/pictures")
     add("source", metavar="RUN", help="a run folder, a merged/ folder or a checkpoint")
-    add("images", nargs="+", metavar="IMAGES", help="files or folders")
+    add("images", nargs="+", metavar="SOURCES", help="images, videos or folders")
     add("--output", required=True, metavar="DIR", help="a new folder")
-    add("--threshold", type=float, default=0.5, help="lowest score that is drawn (default: 0.5)")
+    add("--threshold", type=float, help="lowest score that is drawn (default: the run's best)")
+    add("--labels", choices=["coco", "yolo", "labelme"], help="also write a dataset to correct")
+    add("--no-pictures", action="store_true", help="write only the results")
+    inference_arguments(add)
 
     add = command(check, "my_data --masks")
     add("folder", metavar="DIR")
     add("--masks", action="store_true", help="check for mask training too")
     add("--json", action="store_true", help="print the result as JSON")
+    add("--config-file", metavar="YAML", help="check against this config's sizes and caps")
+    add("overrides", nargs="*", metavar="KEY VALUE", help="config overrides")
 
     add = command(compare, f"{custom} --methods rep_adapter finetune --seeds 1 2 3")
     config_arguments(add)
@@ -100,7 +118,8 @@ def train(args: argparse.Namespace) -> None:
 
     from .engine import launch, load_config
 
-    cfg = load_config(args.config_file, args.overrides, args.data)
+    tile = [] if args.tile is None else ["INPUT.TILE", args.tile]
+    cfg = load_config(args.config_file, args.overrides + tile, args.data)
     named = "MODEL.WEIGHTS" in args.overrides[::2] and not args.resume
     launch(
         functools.partial(on_each_rank, cfg, args.resume, args.minutes, args.eval_only, named),
@@ -142,21 +161,47 @@ def export(args: argparse.Namespace) -> None:
     """Merge a checkpoint, verify the result and write it for deployment."""
     from .export import export as write
 
-    print(f"Wrote {write(args.source, args.format, args.output, args.config_file, args.device)}")
+    print(
+        "Wrote",
+        write(args.source, args.format, args.output, args.config_file, args.device, args.int8),
+    )
 
 
 def predict(args: argparse.Namespace) -> None:
     """Draw a trained model's detections, and write them as COCO results."""
     from .inference.pictures import predict_files
 
-    predict_files(args.source, args.images, args.output, args.threshold)
+    options = {"labels": args.labels, "tile": args.tile, "device": args.device}
+    predict_files(
+        args.source,
+        args.images,
+        args.output,
+        args.threshold,
+        pictures=not args.no_pictures,
+        **options,
+    )
+
+
+def evaluate(args: argparse.Namespace) -> None:
+    """Score a trained model, and write a report of where it is wrong."""
+    from .api import Run
+
+    folder, words = args.folder, args.overrides
+    if len(words) % 2 and folder:  # With no DIR, the first KEY takes its place.
+        folder, words = None, [folder, *words]
+    elif len(words) % 2:  # DIR stood after a flag.
+        folder, *words = words
+    options = dict(zip(words[::2], words[1::2], strict=True))
+    Run(args.source, args.device, args.tile).evaluate(folder, args.output, options)
 
 
 def check(args: argparse.Namespace) -> None:
-    """Check a COCO or VOC folder as training would."""
-    from .data import check_folder
+    """Check a folder of labelled images as training would."""
+    from .plan.advice import check_request
+    from .plan.request import load_config
 
-    report = check_folder(args.folder, args.masks)
+    overrides = ["MODEL.MASK_ON", True] * args.masks + args.overrides
+    report = check_request(load_config(args.config_file, overrides, args.folder))
     print(json.dumps(report.as_json()) if args.json else report.as_text())
 
 

@@ -73,6 +73,12 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.INPUT.COLOR_JITTER = 0.0
     # The training size varies by up to this share.
     cfg.INPUT.SCALE_JITTER = 0.0
+    # The values that become 0 and 255 in images of over 8 bits. Filled from the data.
+    cfg.INPUT.PIXEL_RANGE = ()
+    # Train on crops, and detect on overlapping tiles, of this side in the image's own pixels.
+    cfg.INPUT.TILE = 0
+    # The least score that `predict` shows. 0: the best for F1 at the checkpoint's validation.
+    cfg.TEST.THRESHOLD = 0.0
     # For images that have no top, such as microscopy and aerial ones.
     cfg.INPUT.VERTICAL_FLIP = False
     cfg.INPUT.QUARTER_TURNS = False
@@ -93,7 +99,7 @@ def add_keys(cfg: CfgNode) -> None:
     solver.KEEP_CHECKPOINTS = 2
 
     data = cfg.DATASETS
-    # A COCO or VOC folder, which `--data` sets. It takes the place of TRAIN and TEST.
+    # A folder of labelled images or YOLO's YAML, which `--data` sets. It replaces TRAIN and TEST.
     data.DIR = ""
     # Name a split's COCO JSON, VOC split list or folder of XML, and its image folder, where the
     # layout is not found by itself. Relative paths start at DIR.
@@ -107,6 +113,10 @@ def add_keys(cfg: CfgNode) -> None:
     data.MAX_TRAIN_IMAGES = 0
     # Seeds those two draws. It is apart from SEED so that every run sees the same split.
     data.SPLIT_SEED = 0
+    # Keep copies of an image on one side of the holdout, and every class in training.
+    data.CAREFUL_HOLDOUT = True
+    # Take 'iscrowd' regions as ordinary objects. Some tools flag every brush mask.
+    data.CROWDS_AS_OBJECTS = False
     # The split of DIR that is scored: "val" or "test".
     data.EVAL_SPLIT = "val"
     # Class names in the order of the model's outputs. Filled from the data.
@@ -160,6 +170,7 @@ def as_builtins(cfg: CfgNode) -> dict[str, Any]:
 def stored_config(*layers: dict[str, Any]) -> CfgNode:
     """A config from saved settings. Keys that only another Detectron2 version has are dropped."""
     cfg = default_config()
+    cfg.DATASETS.CAREFUL_HOLDOUT = False  # A run from before this key keeps its split.
     defaults = dict(flatten(cfg))
     for key, value in (pair for layer in layers for pair in flatten(layer)):
         if key in defaults:

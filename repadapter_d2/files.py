@@ -26,12 +26,18 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    # A name may be as long as the file system allows, and text may hold bytes of a name that are
+    # not UTF-8. Their escapes are valid JSON.
+    partial = path.with_name(f".{path.name[:60]}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                file.write(content.encode() if isinstance(content, str) else content)
+                file.write(
+                    content.encode(errors="backslashreplace")
+                    if isinstance(content, str)
+                    else content
+                )
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -44,8 +50,8 @@ def require_empty(folder: Path) -> None:
         raise UserError(f"{folder} is not an empty folder. Choose a new one for --output.")
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
+    write_atomically(path, json.dumps(content, indent=indent, ensure_ascii=False) + "\n")
 
 
 def serialised(content: Any) -> memoryview:

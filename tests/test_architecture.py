@@ -60,7 +60,7 @@ def test_no_two_modules_are_named_alike():
 
 
 def test_only_planning_assigns_config_keys():
-    planners = ("plan", "config", "data.catalog", "pretrained.preprocessing")
+    planners = ("plan", "config", "data.catalog", "data.own", "pretrained.preprocessing")
     found = []
     for name, path in FILES.items():
         if not name.removeprefix("repadapter_d2.").startswith(planners):

@@ -1,4 +1,5 @@
 import json
+import pickle
 import re
 import shutil
 
@@ -8,9 +9,10 @@ import timm
 import torch
 import torchvision
 from detectron2.data.detection_utils import read_image
+from PIL import Image
 from torch.nn.functional import interpolate
 
-from repadapter_d2 import UserError
+from repadapter_d2 import Run, UserError
 from repadapter_d2.cli import main
 from repadapter_d2.engine import Checkpoint, export, train
 from repadapter_d2.export import write_export
@@ -53,7 +55,8 @@ inside = {"model.json": ""}
 script = torch.jit.load("torchscript/model.ts", _extra_files=inside)
 session = onnxruntime.InferenceSession("onnx/model.onnx")
 recorded = session.get_modelmeta().custom_metadata_map
-assert json.loads(inside["model.json"]) == json.loads(recorded["model.json"])
+about = json.loads(inside["model.json"]) | {"resizes_itself": True}
+assert about == json.loads(recorded["model.json"])
 images = torch.load("images.pth")
 onnx = [[torch.tensor(y) for y in session.run(None, {"image": x.numpy()})] for x in images]
 torch.save([[script(x) for x in images], onnx], "found.pth")
@@ -108,6 +111,7 @@ def test_export_overwrites_nothing(trained, tmp_path):
 def test_onnx_and_torchscript_run_alone_at_any_size(trained, scenes, tmp_path, masks):
     checkpoint = Checkpoint.load(trained / "model_final.pth")
     checkpoint.cfg.MODEL.MASK_ON = masks
+    checkpoint.cfg.INPUT.MIN_SIZE_TEST = 0  # So that the ONNX file does not resize.
     checkpoint.model = {k: v for k, v in checkpoint.model.items() if masks or "mask_head" not in k}
     photo = torch.tensor(np.array(read_image(str(scenes / "images/val_002.png"), "RGB")))
     photo = photo.permute(2, 0, 1)[None].float()
@@ -153,3 +157,43 @@ def test_torchvision_and_timm_load_the_backbone(scenes, tmp_path):
 def test_torchvision_is_refused_with_the_stride_in_the_1x1(trained, tmp_path):
     with pytest.raises(UserError, match="stride in the 1x1"):
         export(trained, "torchvision", tmp_path)
+
+
+def test_the_manuals_onnx_snippet_gives_predicts_results_without_pytorch(trained, scenes, tmp_path):
+    folder = export(trained, "onnx", tmp_path / "output/mine/onnx")
+    exif = Image.Exif()
+    exif[274] = 6
+    photo = Image.open(scenes / "images/val_001.png").resize((333, 250))
+    photo.rotate(90, expand=True).save(tmp_path / "photo.jpg", exif=exif)
+    manual = (ROOT / "docs/deployment.md").read_text()
+    snippet = next(x for x in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "infer" in x)
+    guard = "import sys; sys.modules.update(torch=None, detectron2=None, repadapter_d2=None)\n"
+    ending = "import pickle; pickle.dump(detect('photo.jpg', 0), open('found', 'wb'))"
+    printed = python("-c", guard + snippet + ending, cwd=tmp_path).stdout
+    run, found = Run(trained), pickle.loads((tmp_path / "found").read_bytes())
+    wanted = run.predict(tmp_path / "photo.jpg")
+    assert len(printed.splitlines()) == sum(x["score"] >= run.threshold for x in found)
+    for index in range(3):
+        box = wanted.pred_boxes.tensor[index].numpy()
+        twin = min(
+            found,
+            key=lambda x: (
+                np.abs(x["bbox"][:2] - box[:2]).sum() + abs(x["score"] - wanted.scores[index])
+            ),
+        )
+        assert twin["bbox"] == pytest.approx([*box[:2], *(box[2:] - box[:2])], abs=1)
+        assert twin["score"] == pytest.approx(float(wanted.scores[index]), abs=0.01)
+        assert twin["mask"].sum() == pytest.approx(int(wanted.pred_masks[index].sum()), rel=0.05)
+    assert json.loads(python(folder / "infer.py", tmp_path / "photo.jpg", "--threshold", 0).stdout)
+
+
+def test_int8_is_quantised_and_measured(trained, tmp_path):
+    assert (
+        main(["export", str(trained), "--format", "onnx", "--int8", "--output", str(tmp_path)]) == 0
+    )
+    measured = json.loads((tmp_path / "int8.json").read_text())
+    assert measured["float32"]["AP"] == pytest.approx(
+        Run(trained).summary["scores"]["segm"]["AP"], abs=0.5
+    )
+    assert measured["int8"]["AP"] > 0 and (tmp_path / "infer.py").exists()
+    assert (tmp_path / "model.onnx").read_bytes().count(b"QuantizeLinear") > 53

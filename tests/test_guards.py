@@ -90,9 +90,10 @@ def test_no_detections_or_other_ones(count, rows):
             return [found]
 
     def exported(rows):
-        return lambda _: [
-            x[rows] for x in (found.pred_boxes.tensor, found.scores, found.pred_classes)
-        ]
+        return lambda image: (
+            image,
+            [x[rows] for x in (found.pred_boxes.tensor, found.scores, found.pred_classes)],
+        )
 
     assert not count or compare(Stock(), exported(slice(None)), torch.rand(3, 9, 9)) == 0
     with pytest.raises(UserError, match="not written"):

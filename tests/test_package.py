@@ -14,7 +14,9 @@ from repadapter_d2.cli import main
 from .support import NARROW, ROOT, python, words
 
 
-@pytest.mark.parametrize("command", ["train", "export", "predict", "check", "compare", "demo"])
+@pytest.mark.parametrize(
+    "command", ["train", "evaluate", "export", "predict", "check", "compare", "demo"]
+)
 def test_help_shows_an_example(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])

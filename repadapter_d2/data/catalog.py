@@ -1,9 +1,10 @@
 """Check the data that a config names, register it with Detectron2, and complete the config."""
 
+import dataclasses
 import hashlib
+import json
 import pickle
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -12,27 +13,24 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from ..errors import UserError
 from ..logs import logger
 from .benchmarks import find_benchmark, require_files
+from .checks.holdout import shuffled
 from .checks.keypoints import mirror_pairs
 from .checks.report import Report
-from .checks.splits import Checked, check_own_data, check_sources, shuffled
-from .findings import Findings
-from .formats import READERS
-from .formats.layout import LAYOUTS, find_sources, source_at
-from .masks import is_rectangle
-from .samples import Record, Sample, Source, learned_objects
-
-PATH_KEYS = ("TRAIN_ANNOTATIONS", "TRAIN_IMAGES", "VAL_ANNOTATIONS", "VAL_IMAGES")
+from .checks.splits import Checked, check_sources
+from .depth import choose_range
+from .own import check_own, needs_of
+from .samples import Record, Sample, learned_objects
 
 
-def prepare_data(cfg: CfgNode, *, training: bool = True) -> int:
+def prepare_data(cfg: CfgNode, *, training: bool = True, whole: bool = False) -> int:
     """Make an unfrozen config's datasets ready, and return the number of training images.
 
     Call it on every rank. Without `training`, a training split that is not needed is not read and
-    counts as 0.
+    counts as 0; and a folder with no validation split is scored `whole`, if asked.
     """
     data = cfg.DATASETS
     if data.DIR or data.TRAIN_ANNOTATIONS or data.VAL_ANNOTATIONS:
-        _prepare_own_data(cfg, training)
+        _prepare_own_data(cfg, training, whole)
         train_names = data.TRAIN
     else:
         train_names = data.TRAIN if training else ()
@@ -58,76 +56,23 @@ def prepare_data(cfg: CfgNode, *, training: bool = True) -> int:
     return len(train)
 
 
-def has_outlines(data: CfgNode) -> bool:
-    """Whether every object of the user's own data has a mask, and not all are just their box."""
-    if not (data.DIR or data.TRAIN_ANNOTATIONS):
-        return False
-    splits = [READERS[each.format](each, Findings()) for each in _own_sources(data).values()]
-    labels = [x for split in splits for s in split.samples for x in s.labels if not x.crowd]
-    boxlike = sum(is_rectangle(label.segmentation) for label in labels)
-    return all(label.segmentation for label in labels) and boxlike < len(labels)
-
-
-def _prepare_own_data(cfg: CfgNode, training: bool) -> None:
-    data, masks, points = cfg.DATASETS, cfg.MODEL.MASK_ON, cfg.MODEL.KEYPOINT_ON
-    if (scored := data.EVAL_SPLIT) not in ("val", "test"):
-        raise UserError(f"DATASETS.EVAL_SPLIT must be 'val' or 'test', not '{scored}'.")
-    sources = _own_sources(data, points)
-    place = data.DIR or "the DATASETS keys"
-    if scored == "test" and "test" not in sources:
-        raise UserError(f"DATASETS.EVAL_SPLIT is 'test', but there is no test split in {place}.")
-    if not training and data.CLASSES and scored in sources:
-        checked = check_sources({scored: sources[scored]}, masks, data.CLASSES, keypoints=points)
-    elif "train" in sources:
-        checked = check_own_data(
-            sources, masks, data.CLASSES, data.HOLDOUT, data.SPLIT_SEED, points
-        )
+def _prepare_own_data(cfg: CfgNode, training: bool, whole: bool) -> None:
+    data = cfg.DATASETS
+    checked = check_own(cfg, training, whole)
+    if "train" in checked.splits:
         _limit_training_images(checked, ["train"], data)
-    else:
-        raise UserError(f"Found no COCO or VOC training labels in {place}. {LAYOUTS}")
-
     # Different data gets different names, so that two configs can be in use at once.
-    identity = [[source.labels for source in sources.values()], data.TRAIN_IMAGES, data.VAL_IMAGES]
-    identity += [
-        checked.classes,
-        masks,
-        points,
-        data.HOLDOUT,
-        data.SPLIT_SEED,
-        data.MAX_TRAIN_IMAGES,
-    ]
-    prefix = "own_" + hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
-    for split, samples in checked.splits.items():
-        _register(f"{prefix}_{split}", samples, checked, {"evaluator_type": "coco"})
+    identity = {
+        key: value for key, value in data.items() if key not in ("TRAIN", "TEST", "KEYPOINTS")
+    }
+    identity |= {"CLASSES": checked.classes, "": (cfg.MODEL.MASK_ON, cfg.MODEL.KEYPOINT_ON, whole)}
+    prefix = "own_" + hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+    for split in checked.splits:
+        _register(f"{prefix}_{split}", split, checked, {"evaluator_type": "coco"})
     data.TRAIN = (f"{prefix}_train",) if "train" in checked.splits else ()
-    data.TEST = (f"{prefix}_{scored}",)
+    data.TEST = (f"{prefix}_{data.EVAL_SPLIT}",)
     data.CLASSES = checked.classes
     _log(checked)
-
-
-def _own_sources(data: CfgNode, keypoints: bool = False) -> dict[str, Source]:
-    root = Path(data.DIR).expanduser().resolve() if data.DIR else None
-    paths = {}
-    for key in PATH_KEYS:
-        if data[key]:
-            # Not resolved: a linked label file belongs with the images beside the link.
-            paths[key] = (root or Path.cwd()) / Path(data[key]).expanduser()
-            data[key] = str(paths[key])
-    data.DIR = str(root or "")
-    splits = list(dict.fromkeys(["train", "val", data.EVAL_SPLIT]))
-    labels = {
-        split: path for split in splits if (path := paths.get(f"{split.upper()}_ANNOTATIONS"))
-    }
-    if root and len(labels) < len(splits):
-        found = find_sources(root, [split for split in splits if split not in labels], keypoints)
-        labels |= {
-            k: each.labels for k, each in found.items() if each.labels not in labels.values()
-        }
-    return {
-        split: source_at(labels[split], split, root, paths.get(f"{split.upper()}_IMAGES"))
-        for split in splits
-        if split in labels
-    }
 
 
 def _prepare_named_data(cfg: CfgNode, train_names: tuple[str, ...]) -> None:
@@ -148,12 +93,12 @@ def _prepare_named_data(cfg: CfgNode, train_names: tuple[str, ...]) -> None:
     require_files(benchmarks)
     sources = {name: benchmark.source for name, benchmark in benchmarks.items()}
     classes = data.CLASSES or next(iter(benchmarks.values())).classes
-    checked = check_sources(sources, cfg.MODEL.MASK_ON, classes, True, cfg.MODEL.KEYPOINT_ON)
+    checked = check_sources(sources, dataclasses.replace(needs_of(cfg), classes=classes), True)
     if train_names and data.MAX_TRAIN_IMAGES:
         _limit_training_images(checked, list(train_names), data)
         data.TRAIN = tuple(name for name in train_names if checked.splits[name])
-    for name, samples in checked.splits.items():
-        _register(name, samples, checked, benchmarks[name].metadata)
+    for name in checked.splits:
+        _register(name, name, checked, benchmarks[name].metadata)
     data.CLASSES = checked.classes
     _log(checked)
 
@@ -186,8 +131,11 @@ def _limit_training_images(checked: Checked, names: list[str], data: CfgNode) ->
             checked.splits[name] = [s for s in checked.splits[name] if id(s) in kept]
 
 
-def _register(name: str, samples: list[Sample], checked: Checked, metadata: dict[str, Any]) -> None:
-    classes, points = checked.classes, checked.keypoints
+def _register(name: str, split: str, checked: Checked, metadata: dict[str, Any]) -> None:
+    samples, classes, points = checked.splits[split], checked.classes, checked.keypoints
+    metadata = {**metadata, "own_class_ids": checked.class_ids[split]}
+    if extents := [sample.extent for sample in samples if sample.extent]:
+        metadata["pixel_range"] = choose_range(extents)
     if points:
         metadata = {**metadata, "keypoint_names": points, "keypoint_flip_map": mirror_pairs(points)}
     class_ids = {class_name: index for index, class_name in enumerate(classes)}
@@ -201,6 +149,6 @@ def _register(name: str, samples: list[Sample], checked: Checked, metadata: dict
 
 def _log(checked: Checked) -> None:
     report = Report.of(checked)
-    logger.info("Data:\n%s", report.table())
+    logger.info("Data:\n%s\n%s", report.table(), report.sizes)
     for warning in report.warnings:
         logger.warning(warning)

@@ -15,11 +15,10 @@ class Fingerprint:
     #: The median short side in pixels, and how many times longer a long side gets.
     short_side: float
     elongation: float
-    #: The most objects in one image.
-    most_objects: int
-    #: For each object: the root of its box's area over its image's short side, its height over
-    #: its width, and a weight that gives every class the same say, as AP does.
+    #: For each object: the root of its box's area over its image's short side, the same in pixels,
+    #: its height over its width, and a weight that gives every class the same say, as AP does.
     sizes: np.ndarray
+    pixels: np.ndarray
     aspects: np.ndarray
     weights: np.ndarray
 
@@ -35,11 +34,18 @@ class Fingerprint:
             images=len(records),
             short_side=float(np.median(sides[:, 0])),
             elongation=float(np.quantile(sides[:, 1] / sides[:, 0], 0.95)),
-            most_objects=max(Counter(index for index, _ in objects).values()),
             sizes=np.sqrt(width * height) / sides[[index for index, _ in owners], 0],
+            pixels=np.sqrt(width * height),
             aspects=height / width,
             # A class of a few objects is too small a sample to have a full say.
             weights=np.array([1 / max(counts[x["category_id"]], 10) for _, x in owners]),
+        )
+
+    def on_tiles(self, records: list[Record], side: int) -> "Fingerprint":
+        """As the model sees it through square crops."""
+        crops = sum(max(1, x["width"] * x["height"] // side**2) for x in records)
+        return Fingerprint(
+            crops, side, 1.0, self.pixels / side, self.pixels, self.aspects, self.weights
         )
 
     def size(self, share: float) -> float:
@@ -48,3 +54,13 @@ class Fingerprint:
         return float(
             np.interp(share, self.weights[order].cumsum() / self.weights.sum(), self.sizes[order])
         )
+
+
+def most_objects(records: list[Record], tile: int = 0) -> int:
+    """In one image, or in one cell of a grid of tiles."""
+    cells = Counter(
+        (index, *(value // tile if tile else 0 for value in x["bbox"][:2]))
+        for index, record in enumerate(records)
+        for x in learned_objects(record)
+    )
+    return max(cells.values(), default=0)

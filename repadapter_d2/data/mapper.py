@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, configurable
 from detectron2.data import DatasetMapper, detection_utils
 from detectron2.data import transforms as T
 from detectron2.utils.file_io import PathManager
@@ -14,12 +14,19 @@ from PIL import Image
 
 from ..config import derived
 from .augmentation import with_our_keys
+from .crops import Crops
 from .images import read_rgb
 from .samples import Record, learned_objects
 
 
 class Mapper(DatasetMapper):
     """Detectron2's mapper on our image reader. `extra` augmentations follow the config's."""
+
+    @configurable
+    def __init__(self, *, tile: int, pixel_range: Sequence[float], **stock: Any) -> None:
+        super().__init__(**stock)
+        self.pixel_range = pixel_range
+        self.crops = Crops(tile, pixel_range) if tile and self.is_train else None
 
     @classmethod
     def from_config(
@@ -34,11 +41,15 @@ class Mapper(DatasetMapper):
             sizes = (cfg.INPUT.MIN_SIZE_TEST,), cfg.INPUT.MAX_SIZE_TEST
             settings["augmentations"] = [T.ResizeShortestEdge(*sizes, "choice")]
         settings["augmentations"] += extra
-        return settings
+        return {**settings, "tile": cfg.INPUT.TILE, "pixel_range": cfg.INPUT.PIXEL_RANGE}
 
     def __call__(self, record: Record) -> Record:
-        pixels = read_rgb(PathManager.get_local_path(record["file_name"]))
+        path = PathManager.get_local_path(record["file_name"])
+        pixels, record = self.crops(path, record) if self.crops else (self.read(record), record)
         return self.from_pixels(pixels, copy.deepcopy(record))
+
+    def read(self, record: Record) -> np.ndarray:
+        return read_rgb(PathManager.get_local_path(record["file_name"]), self.pixel_range)
 
     def from_pixels(self, rgb: np.ndarray, record: Record) -> Record:
         """Complete `record` with the image and, for training, its objects."""

@@ -31,7 +31,7 @@ def is_rectangle(segmentation: Any) -> bool:
         (points,) = _parse_polygons(segmentation)
     except ValueError:
         return False
-    corners = np.unique(points.round(1), axis=0)
+    corners = np.unique(points.round(4), axis=0)
     return len(corners) in (2, 4) and all(len(set(axis)) <= 2 for axis in corners.T)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from detectron2.structures import BoxMode
 
@@ -15,11 +15,13 @@ def learned_objects(record: Record) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Source:
-    """Where one split is. `labels` is a JSON, a split list, or a folder of XML or of id maps."""
+    """Where one split is. `labels` is the file or folder that a message names."""
 
-    format: Literal["coco", "voc", "cityscapes"]
+    format: str
     labels: Path
     image_folders: tuple[Path, ...]
+    #: For formats that are found file by file: YOLO's images, LabelMe's JSON.
+    files: tuple[Path, ...] = ()
 
 
 @dataclass(slots=True)
@@ -47,6 +49,17 @@ class Sample:
     path: Path | None
     size: tuple[int, int] | None
     labels: list[Label] = field(default_factory=list)
+    #: Whether its coordinates are still fractions of the image, whose size only decoding tells.
+    in_fractions: bool = False
+    #: From decoding: a hash of the pixels, and their extent if they have over 8 bits.
+    digest: bytes = b""
+    extent: tuple[float, float] | None = None
+
+    def scale_to(self, size: tuple[int, int]) -> None:
+        self.size, self.in_fractions = size, False
+        for label in self.labels:
+            for values in (label.box, *(label.segmentation or [])):
+                values[:] = [value * size[index % 2] for index, value in enumerate(values)]
 
     def where(self, label: Label | None = None) -> str:
         return f"{self.label_file}: {self.listed_name}" + (f", {label.entry}" if label else "")
@@ -88,3 +101,5 @@ class Split:
     listed_classes: list[str] = field(default_factory=list)
     #: The names of each class's keypoints, as the file has them.
     keypoint_names: dict[str, Any] = field(default_factory=dict)
+    #: Each class's id in the label files, where they have ids.
+    class_ids: dict[str, int | str] = field(default_factory=dict)

@@ -7,6 +7,7 @@ from detectron2.engine import HookBase
 from detectron2.utils import comm
 
 from ..evaluation.curves import draw_report
+from ..evaluation.page import write_report
 from ..files import write_atomically, write_json
 from ..logs import logger
 from ..modeling.detector import describe, trainable_parameters
@@ -37,7 +38,7 @@ def fit(plan: Plan, hooks: Sequence[HookBase], merging: HookBase) -> None:
     )
     saving = Saving(folder, (cfg.SOLVER.CHECKPOINT_PERIOD, cfg.TEST.EVAL_PERIOD))
     validation = Validation(folder, cfg.TEST.EVAL_PERIOD, cfg.SOLVER.PATIENCE)
-    trainer.register_hooks([StopSignals(), LossNormaliser(), *hooks, saving, merging, validation])
+    trainer.register_hooks([StopSignals(), LossNormaliser(), *hooks, saving, validation, merging])
     if comm.is_main_process():
         write_atomically(folder.config, cfg.dump(allow_unicode=True))
         folder.rewind(trainer.start_iter)
@@ -47,6 +48,12 @@ def fit(plan: Plan, hooks: Sequence[HookBase], merging: HookBase) -> None:
         draw_report(
             folder.path / "report.png", folder.read_metrics(), trainer.model, trainer.scales
         )
+        if validation.outcome:
+            read = trainer.data.mapper.read
+            write_report(
+                folder.path, validation.outcome, read, f"{folder.path.name}, step {trainer.iter}"
+            )
+            trainer.results["best"] = {"step": validation.best_step, "AP": validation.best}
         summary = {"format": SUMMARY_FORMAT, "steps": trainer.max_iter, "seconds": trainer.seconds}
         summary["trainable_parameters"] = trainable_parameters(trainer.model)
         write_json(folder.summary, summary | trainer.results)

@@ -2,19 +2,20 @@
 
 import copy
 import dataclasses
+import math
 import statistics
 import time
 import traceback
 from typing import Any
 
-import torch
 from detectron2.data import DatasetCatalog
 from detectron2.utils.events import EventStorage
 
 from ..config import default_config, derived, flatten
-from ..data.mapper import Mapper
 from ..errors import Diverged, UserError
 from ..evaluation import build_evaluator
+from ..evaluation.spotting import Spotter
+from ..evaluation.tiles import starts
 from ..logs import muted
 from ..plan.budget import Pace
 from ..plan.decide import Plan
@@ -76,16 +77,19 @@ def trial(plan: Plan, changes: dict[str, Any], steps: int = 1) -> Pace:
     whole, data = (trainer.storage.history(name).values() for name in ("time", "data_time"))
     seconds = [a[0] - hidden * b[0] for a, b in zip(whole, data, strict=True)]
 
-    model, mapper = trainer.model.eval(), Mapper(cfg, False)
+    spot = Spotter(trainer.model.eval(), cfg)
     tests = [(build_evaluator(cfg, name), DatasetCatalog.get(name)) for name in cfg.DATASETS.TEST]
     times = []
-    with torch.no_grad():
-        for evaluator, records in tests or [(None, trainer.data.records)]:
-            for index in range(min(steps, 3, len(records))):
-                started, batch = time.perf_counter(), [mapper(records[index])]
-                found = model(batch)
-                if evaluator:
-                    evaluator.process(batch, found)
-                times.append(time.perf_counter() - started)
+    for evaluator, records in tests or [(None, trainer.data.records)]:
+        for record in (records[index] for index in range(min(steps, 3, len(records)))):
+            pixels, tile = spot.mapper.read(record), cfg.INPUT.TILE
+            tiles = (
+                math.prod(len(starts(length, tile)) for length in pixels.shape[:2]) if tile else 1
+            )
+            started = time.perf_counter()
+            found = spot(pixels[: tile or None, : tile or None])
+            if evaluator and not tile:
+                evaluator.process([record], [{"instances": found}])
+            times.append((time.perf_counter() - started) * tiles)
     # The first steps are slow, while memory is claimed and kernels are chosen.
     return Pace(statistics.mean(seconds[steps // 4 :]), statistics.median(times), building)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.structures import BoxMode, Instances
 from pycocotools import mask as mask_util
 from pycocotools.coco import COCO
@@ -15,8 +14,10 @@ from pycocotools.cocoeval import COCOeval
 
 from ..data.masks import to_rle
 from ..data.samples import Record
+from .outcome import Matches
 from .protocol import Evaluator
 from .scores import Scores, percent, summarise
+from .spotting import coco_results
 
 
 @dataclass
@@ -33,11 +34,13 @@ class CocoEvaluator(Evaluator):
     sigmas: list[float]
 
     def keep(self, record: Record, instances: Instances) -> list[dict[str, Any]]:
-        return instances_to_coco_json(instances, img_id=None)
+        return coco_results(instances)
 
     def score(self, images: list[tuple[Record, Any]]) -> Scores:
         if self.official:  # the API breaks ties between equal scores by image id
             images = sorted(images, key=lambda image: str(image[0]["image_id"]).zfill(20))
+        self.images = [(record, kept or []) for record, kept in images]
+        self.matches: dict[str, Matches] = {}
         with contextlib.redirect_stdout(io.StringIO()):  # pycocotools has no quiet setting
             return {task: self._score_task(images, task) for task in self.tasks}
 
@@ -55,6 +58,7 @@ class CocoEvaluator(Evaluator):
             scorer.params.areaRng = scorer.params.areaRng[:1]
         scorer.evaluate()
         scorer.accumulate()
+        self.matches[task] = Matches.of(scorer)
         # (overlaps, recalls, classes, sizes, 1) -> (sizes, classes, overlaps); -1 if no objects
         ap = scorer.eval["precision"][..., 0].mean(axis=1).T
         ap[ap < 0] = np.nan

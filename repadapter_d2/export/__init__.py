@@ -1,5 +1,6 @@
 """Deployable formats, one file each. Each is run against the model before it is written."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ from ..engine.calibration import calibrated
 from ..engine.isolation import isolated
 from ..errors import UserError
 from ..files import require_empty
-from ..plan.afterwards import another_trainers_config
+from ..plan.afterwards import another_trainers_config, plan_recalibration
 from ..plan.theirs import config_of
 from ..runs.checkpoint import probe_image
 from ..runs.folder import RunFolder
 from ..runs.opening import Stored
 from ..runs.stock import merged_file
+from .int8 import write_int8
 from .merged import write_merged
 from .onnx import write_onnx
 from .torchscript import write_torchscript
@@ -49,12 +51,15 @@ def export(
     output: str | Path | None = None,
     config_file: str | Path | None = None,
     device: str = "cpu",
+    int8: bool = False,
 ) -> Path:
     """Export a run's last checkpoint, or a given one. Returns the folder written.
 
     `config_file` is for a stock `DefaultTrainer`'s checkpoint, which holds no config.
     A TorchScript file runs only on the `device` that it was traced on.
     """
+    if int8 and kind != "onnx":
+        raise UserError("--int8 is for --format onnx.")
     if output is not None:
         require_empty(Path(output))
     stored, cfg = Stored(source), None
@@ -71,13 +76,22 @@ def export(
     checkpoint = calibrated(stored.model(cfg))
     if output is None:
         # merged/ always belongs to the last checkpoint.
-        name = "merged" if kind == "detectron2" else kind
+        name = "merged" if kind == "detectron2" else kind + "_int8" * int8
         is_last = stored.is_merged or path == RunFolder(path.parent).last_checkpoint()
         # What MergeHook wrote is better: it has class names, and recalibrated statistics.
         is_hooks = (
             stored.is_another_trainers and kind == "detectron2" and (path.parent / name).exists()
         )
         output = path.parent / name if is_last and not is_hooks else numbered(path, name)
+    if int8:
+        model, cfg = checkpoint.detector()
+        write_int8(
+            model,
+            plan_recalibration(dataclasses.replace(checkpoint, cfg=cfg), None),
+            checkpoint.image,
+            Path(output),
+        )
+        return Path(output)
     return write_export(
         kind,
         *checkpoint.detector(device if kind == "torchscript" else "cpu"),

@@ -16,6 +16,7 @@ from ..files import serialised, write_atomically, write_json
 from ..logs import logger
 from ..methods import CannotMerge
 from ..runs.checkpoint import Checkpoint
+from ..runs.folder import RunFolder
 from ..runs.stock import as_float32, record, stock_settings
 from .verify import plain_twin, verified_stock
 
@@ -30,6 +31,13 @@ def write_merged(
     stock, error = verified_stock(model, cfg, image, None if configured else plain_twin(model))
     state = {k: v for k, v in stock.state_dict().items() if "num_batches_tracked" not in k}
     content = {"model": as_float32(state), "repadapter": record(cfg)}
+    write_files(folder, cfg, serialised(content), configured)
+    return error
+
+
+def write_files(
+    folder: Path, cfg: CfgNode, weights: bytes | memoryview, configured: bool = True
+) -> None:
     config = yaml.safe_dump(stock_settings(cfg, folder / "model.pth"), default_flow_style=None)
 
     # A new folder appears whole. In a run's own, only the weights change, in one rename.
@@ -38,19 +46,18 @@ def write_merged(
         if configured:
             write_atomically(target / "config.yaml", config)
         write_json(target / "classes.json", cfg.DATASETS.CLASSES)
-        write_atomically(target / "model.pth", serialised(content))
+        write_atomically(target / "model.pth", weights)
         if target != folder:
             target.rename(folder)
     finally:
         if target != folder:
             shutil.rmtree(target, ignore_errors=True)
-    return error
 
 
 class Merging(AtCheckpoints):
-    """Keeps a run's merged/ up to date. It works on the CPU, `aside` while GPUs go on training."""
+    """Keeps merged/ and merged_best/ up to date: on the CPU, `aside` while GPUs go on training."""
 
-    def __init__(self, folder: Path, aside: bool) -> None:
+    def __init__(self, folder: RunFolder, aside: bool) -> None:
         self.folder, self.aside, self.mergeable = folder, aside, True
         self.pending: tuple[int, Future] | None = None
 
@@ -61,11 +68,20 @@ class Merging(AtCheckpoints):
         state = {key: value.to("cpu", copy=True) for key, value in checkpoint.model.items()}
         snapshot = dataclasses.replace(checkpoint, model=state)
         thread = ThreadPoolExecutor(1)
-        job = thread.submit(lambda: write_merged(*snapshot.detector(), snapshot.image, self.folder))
+        job = thread.submit(self.merge, snapshot)
         thread.shutdown(wait=False)
         self.pending = checkpoint.step, job
         if not self.aside:
             self.collect()
+
+    def merge(self, checkpoint: Checkpoint) -> float:
+        model, cfg = checkpoint.detector()
+        error = write_merged(model, cfg, checkpoint.image, self.folder.merged)
+        if checkpoint.score is not None:  # Validation has found it the best so far.
+            write_files(
+                self.folder.merged_best, cfg, (self.folder.merged / "model.pth").read_bytes()
+            )
+        return error
 
     def before_step(self) -> None:
         if self.pending and self.pending[1].done():

@@ -23,7 +23,7 @@ def write_torchscript(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> 
     loaded = torch.jit.load(io.BytesIO(buffer.getvalue()))
     loaded.threshold.zero_()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        error = compare(wrapper.model, loaded, image)
+        error = compare(wrapper.model, lambda x: (x, loaded(x)), image)
     write_json(folder / "model.json", description(cfg))
     write_atomically(folder / "model.ts", buffer.getbuffer())
     return error

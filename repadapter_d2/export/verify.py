@@ -92,9 +92,12 @@ def checked_error(exported: dict[str, Tensor], trained: nn.Module, x: Tensor) ->
     return error
 
 
-def compare(stock: Any, exported: Callable[[Tensor], Sequence[Tensor]], image: Tensor) -> float:
+def compare(
+    stock: Any, exported: Callable[[Tensor], tuple[Tensor, Sequence[Tensor]]], image: Tensor
+) -> float:
     """Match every detection at the traced size and three others. Returns the largest box error.
 
+    `exported` returns the image as its detector saw it, and the outputs in that image's pixels.
     Rounding can tip a near tie in NMS. Noise moves a tie and leaves a fault, so a size is retried.
     """
     worst, generator = 0.0, torch.Generator().manual_seed(0)
@@ -102,8 +105,8 @@ def compare(stock: Any, exported: Callable[[Tensor], Sequence[Tensor]], image: T
         resized = F.interpolate(image[None].float(), None, scale, "bilinear")[0]
         for _ in range(TRIES):
             x = (resized + 4 * torch.randn(resized.shape, generator=generator)).clamp(0, 255)
-            x = x.to(stock.device)
-            want, found = stock.inference([{"image": x}], do_postprocess=False)[0], exported(x)
+            seen, found = exported(x.to(stock.device))
+            want = stock.inference([{"image": seen}], do_postprocess=False)[0]
             errors = box_errors(want, *found)
             if len(want) == len(found[0]) > 0 and errors.isfinite().all():
                 worst = max(worst, float(errors.max()))

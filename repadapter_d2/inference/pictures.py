@@ -1,67 +1,131 @@
-"""`repadapter predict`: a picture of each image's detections, and all of them as COCO results."""
+"""`repadapter predict`: pictures of the detections, COCO results, and labels to correct."""
 
+import shutil
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from detectron2.evaluation.coco_evaluation import instances_to_coco_json
+from detectron2.structures import Instances
 from PIL import Image
 from tqdm import tqdm
 
-from ..data.images import IMAGE_SUFFIXES, read_rgb
+from ..data.formats import FORMATS
+from ..data.images import IMAGE_SUFFIXES
+from ..data.masks import mask_extent
+from ..data.samples import Label, Sample
 from ..drawing import draw_detections
 from ..errors import UserError
+from ..evaluation.spotting import coco_results
 from ..files import require_empty, save_image, write_json
 from ..logs import logger
 from .single import Predictor
+from .video import VIDEO_SUFFIXES, predict_video
+
+SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
 
 
 def predict_files(
-    source: str | Path, images: Iterable[str | Path], output: str | Path, threshold: float = 0.5
+    source: str | Path,
+    images: Iterable[str | Path],
+    output: str | Path,
+    threshold: float | None = None,
+    *,
+    labels: str | None = None,
+    tile: int | None = None,
+    device: str | None = None,
+    pictures: bool = True,
 ) -> list[dict[str, Any]]:
-    """Write a picture of each image's detections above `threshold`, and all to results.json."""
+    """Write all detections to results.json, and those from `threshold` as pictures and labels."""
     output = Path(output)
-    if not 0 <= threshold <= 1:
+    if threshold is not None and not 0 <= threshold <= 1:
         raise UserError(f"The threshold is {threshold}; it must lie between 0 and 1.")
+    if labels and not hasattr(FORMATS.get(labels), "write"):
+        raise UserError(f"Labels cannot be written as {labels}; choose coco, yolo or labelme.")
     require_empty(output)
-    files = picture_names(images)
-    predictor = Predictor(source)
-    results, skipped = [], 0
-    for number, (name, path) in enumerate(tqdm(files.items(), "Predicting", unit="image"), 1):
+    files = output_names(images)
+    predictor = Predictor(source, device, tile)
+    threshold = predictor.threshold if threshold is None else threshold
+    results, samples, stems, done = [], [], set[str](), 0
+    for number, (name, path) in enumerate(tqdm(files.items(), "Predicting", unit="file"), 1):
         try:
-            pixels = read_rgb(path)
-        except UserError as error:
-            logger.warning(f"{error}. Skipped.")
-            skipped += 1
-            continue
-        found = predictor(pixels)
-        for entry in instances_to_coco_json(found, number):
-            label = predictor.classes[entry["category_id"]]
-            results.append({**entry, "file_name": str(path), "category_name": label})
-        sure = found[found.scores >= threshold]
-        save_image(draw_detections(Image.fromarray(pixels), sure, predictor.classes), output / name)
-    if skipped == len(files):
-        raise UserError("None of the images could be read.")
+            if path.suffix.lower() in VIDEO_SUFFIXES:
+                predict_video(predictor, path, output / name, threshold, pictures)
+                done += 1
+                continue
+            pixels = predictor.read(path)
+            found = predictor.spot(pixels)
+            for entry in coco_results(found, number):
+                label = predictor.classes[entry["category_id"]]
+                results.append({**entry, "file_name": str(path), "category_name": label})
+            done += 1
+            sure = found[found.scores >= threshold]
+            if labels:
+                # Each image needs a label file of its own, which is named by its stem.
+                copy = free_name(Path(name.stem), "", stems).name + name.suffix
+                (output / "dataset/images").mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, output / "dataset/images" / copy)
+                samples.append(as_sample(copy, sure, predictor.classes))
+            if pictures:
+                save_image(
+                    draw_detections(Image.fromarray(pixels), sure, predictor.classes), output / name
+                )
+        except (UserError, OSError, ValueError) as error:
+            logger.warning(f"{path} is left unfinished. {error}")
+    if not done:
+        raise UserError("None of the files could be read.")
     write_json(output / "results.json", results)
-    logger.info(f"Wrote {len(files) - skipped} pictures and results.json to {output}")
+    if samples:
+        FORMATS[str(labels)].write(output / "dataset", samples, predictor.classes)
+    logger.info(f"Wrote the results for {done} files to {output}, at a threshold of {threshold:g}.")
     return results
 
 
-def picture_names(images: Iterable[str | Path]) -> dict[Path, Path]:
+def as_sample(name: str, found: Instances, classes: list[str]) -> Sample:
+    sample = Sample(Path(), name, name, None, found.image_size[::-1])
+    for index, (box, label) in enumerate(
+        zip(found.pred_boxes.tensor.tolist(), found.pred_classes, strict=True)
+    ):
+        outline = None
+        if found.has("pred_masks"):
+            x0, y0, x1, y1 = box
+            outline = found.pred_masks.polygons(index) or [[x0, y0, x1, y0, x1, y1, x0, y1]]
+            box = mask_extent(outline) or box
+        sample.labels.append(Label("", classes[label], [round(value, 2) for value in box], outline))
+    return sample
+
+
+def output_names(images: Iterable[str | Path]) -> dict[Path, Path]:
     """Each input file by the name of its picture: its own, numbered if that is taken."""
     files: dict[Path, Path] = {}
-    taken = set()
+    taken, others = set[str](), Counter[str]()
     for given in map(Path, images):
-        inside = (p for p in sorted(given.rglob("[!.]*")) if p.suffix.lower() in IMAGE_SUFFIXES)
-        for path in inside if given.is_dir() else [given]:
+        inside = [path for path in sorted(given.rglob("[!.]*")) if path.is_file()]
+        others.update(path.suffix.lower() for path in inside if path.suffix.lower() not in SUFFIXES)
+        for path in (
+            [p for p in inside if p.suffix.lower() in SUFFIXES] if given.is_dir() else [given]
+        ):
             own = path.relative_to(given) if given.is_dir() else Path(path.name)
-            name = own = own if own.suffix.lower() in IMAGE_SUFFIXES else Path(f"{own}.png")
-            copy = 1
-            while str(name).casefold() in taken:
-                copy += 1
-                name = own.with_stem(f"{own.stem} ({copy})")
-            taken.add(str(name).casefold())
-            files[name] = path
+            known, is_video = own.suffix.lower() in SUFFIXES, own.suffix.lower() in VIDEO_SUFFIXES
+            suffix = ".mp4" if is_video else own.suffix if known else ".png"
+            files[free_name(own.with_suffix("") if known else own, suffix, taken)] = path
+    if others:
+        kinds = ", ".join(f"{count} {suffix or 'other'}" for suffix, count in others.most_common(5))
+        logger.info(f"Passing over files that are not read as images or videos: {kinds}")
     if not files:
-        raise UserError(f"Found no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
+        raise UserError(f"Found no images or videos ({', '.join(SUFFIXES)}).")
     return files
+
+
+def free_name(stem: Path, suffix: str, taken: set[str]) -> Path:
+    """As valid UTF-8, with room for a number and an ending within a file system's 255 bytes."""
+    short, copy = (
+        stem.name.encode(errors="replace").replace(b"?", b"_")[:200].decode(errors="ignore"),
+        1,
+    )
+    name = stem.with_name(short + suffix)
+    while str(name).casefold() in taken:
+        copy += 1
+        name = stem.with_name(f"{short} ({copy}){suffix}")
+    taken.add(str(name).casefold())
+    return name

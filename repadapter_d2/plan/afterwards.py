@@ -35,6 +35,10 @@ def plan_scoring(request: CfgNode, source: str = "") -> Plan:
         raise UserError(f"Nothing to score: no checkpoint in {cfg.OUTPUT_DIR}, no MODEL.WEIGHTS.")
     stored = Stored(source)
     checkpoint = stored.model() if stored.is_ours else None
+    # The share of a folder that a run held out means nothing for another folder.
+    folder = cfg.DATASETS.DIR and str(Path(cfg.DATASETS.DIR).expanduser().resolve())
+    own = checkpoint and checkpoint.cfg.DATASETS.DIR
+    is_new = bool(folder) and folder != own
     weights = None
     if checkpoint:
         # The weights dictate the backbone.
@@ -54,7 +58,7 @@ def plan_scoring(request: CfgNode, source: str = "") -> Plan:
         pretrained.set_preprocessing(cfg, weights)
     cfg.MODEL.WEIGHTS = source
     fit_to_machine(cfg)
-    prepare_data(cfg, training=False)
+    prepare_data(cfg, training=False, whole=is_new)
     if checkpoint and stored.is_checkpoint:
         compare_with_saved(cfg, checkpoint.cfg, only=("MODEL.", "INPUT."))
     cfg.freeze()

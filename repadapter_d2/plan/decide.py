@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog
+from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from .. import pretrained
 from ..config import derived, thawed
 from ..data import prepare_data
-from ..data.fingerprint import Fingerprint
+from ..data.fingerprint import Fingerprint, most_objects
 from ..data.samples import learned_objects
 from ..errors import UserError
 from ..logs import logger
@@ -20,8 +20,9 @@ from ..ranks import all_gather
 from ..runs.checkpoint import Checkpoint
 from ..runs.folder import RunFolder
 from ..runs.opening import Stored
+from .advice import seen_by, warnings_for
 from .budget import Budget, Pace
-from .machine import fit_to_data, fit_to_machine, scale_to_devices, warn_of_caps
+from .machine import fit_to_data, fit_to_machine, scale_to_devices
 from .ranges import check_ranges
 from .recipe import Recipe
 from .request import given_keys
@@ -60,6 +61,13 @@ def plan_training(
     scale_to_devices(cfg)
     weights = None if resumed else starting_weights(cfg, given, recipe if unaided else None)
     images = prepare_data(cfg)
+    if not resumed and not cfg.INPUT.PIXEL_RANGE and cfg.DATASETS.TRAIN:
+        cfg.INPUT.PIXEL_RANGE = MetadataCatalog.get(cfg.DATASETS.TRAIN[0]).get("pixel_range", ())
+    if cfg.INPUT.PIXEL_RANGE:
+        low, high = cfg.INPUT.PIXEL_RANGE
+        logger.info(
+            f"Images of over 8 bits: {low:g} to {high:g} become 0 to 255 (INPUT.PIXEL_RANGE)."
+        )
     if resumed:
         fit_to_data(cfg, images)
         compare_with_saved(cfg, resumed.cfg)
@@ -76,19 +84,20 @@ def plan_training(
     if not any(map(learned_objects, records)):
         raise UserError("DATASETS.TRAIN has no objects to learn from.")
     scored = [record for name in cfg.DATASETS.TEST for record in DatasetCatalog.get(name)]
-    most = max(len(learned_objects(record)) for record in records + scored)
     if minutes and cfg.SOLVER.MAX_ITER and not resumed:
         logger.warning(
             f"SOLVER.MAX_ITER {cfg.SOLVER.MAX_ITER} applies, not --minutes. Set it to 0."
         )
     if unaided:
-        recipe.choose_caps(most)
-        budget.plan_unaided(recipe, Fingerprint.of(records))
+        recipe.choose_tile(Fingerprint.of(records))
+        recipe.choose_caps(most_objects(records + scored, cfg.INPUT.TILE))
+        budget.plan_unaided(recipe, seen_by(cfg, records))
     elif minutes and not cfg.SOLVER.MAX_ITER:
         budget.schedule(recipe, budget.measure())
     if recipe.reasons:
         recipe.explain()
-    warn_of_caps(cfg, most)
+    for warning in warnings_for(cfg, records, scored):
+        logger.warning(warning)
     fit_to_data(cfg, images)
     cfg.freeze()
     return Plan(cfg, resumed, weights, augmentations)

@@ -72,11 +72,3 @@ def fit_to_data(cfg: CfgNode, images: int) -> None:
     solver.WARMUP_ITERS = min(solver.WARMUP_ITERS, solver.MAX_ITER - 1)
     precise = cfg.TEST.PRECISE_BN
     precise.NUM_ITER = min(precise.NUM_ITER, math.ceil(steps_an_epoch))
-
-
-def warn_of_caps(cfg: CfgNode, objects: int) -> None:
-    caps = {"TEST.DETECTIONS_PER_IMAGE": cfg.TEST.DETECTIONS_PER_IMAGE}
-    caps["MODEL.RPN.POST_NMS_TOPK_TEST"] = cfg.MODEL.RPN.POST_NMS_TOPK_TEST
-    for key, cap in caps.items():
-        if 0 < cap < objects:
-            logger.warning(f"An image has {objects} objects, but {key} is {cap}, which caps AP.")

@@ -13,8 +13,12 @@ from ..errors import UserError
 #: For each number in a key, the first pattern that the key ends with.
 RANGES = {
     "SEED": ("below 2**32", lambda x: x < 2**32),
-    "LABELS|ANGLES|CONV_DIMS|PIXEL_MEAN|BOUNDARY_THRESH|IGNORE_VALUE": ("finite", lambda x: True),
+    "PIXEL_RANGE|LABELS|ANGLES|CONV_DIMS|PIXEL_MEAN|BOUNDARY_THRESH|IGNORE_VALUE": (
+        "finite",
+        lambda x: True,
+    ),
     "DETECTIONS_PER_IMAGE": ("above 0, or -1 for all", lambda x: x > 0 or x == -1),
+    "TILE": ("from 32 to 16384, or 0", lambda x: not x or 32 <= x <= 2**14),
     "FREEZE_AT": ("from 0 to 5", lambda x: 0 <= x <= 5),
     "NUM_WORKERS": ("from 0 to 256", lambda x: 0 <= x <= 256),
     "IMS_PER_BATCH": ("from 1 to 4096", lambda x: 1 <= x <= 4096),
@@ -22,8 +26,12 @@ RANGES = {
         "from 8 to 16384, or 0 to keep it",
         lambda x: not x or 8 <= x <= 2**14,
     ),
+    "REPEAT_THRESHOLD": ("0 or more", lambda x: x >= 0),
     "MAX_SIZE_(TRAIN|TEST)": ("8 or more", lambda x: x >= 8),
-    "SCORE_THRESH_TEST|MOMENTUM|OFFSET|JITTER": ("0 or more and below 1", lambda x: 0 <= x < 1),
+    "SCORE_THRESH_TEST|THRESHOLD|MOMENTUM|OFFSET|JITTER": (
+        "0 or more and below 1",
+        lambda x: 0 <= x < 1,
+    ),
     "FRACTION|GAMMA|NMS_THRESH(_TEST)?": ("above 0 and at most 1", lambda x: 0 < x <= 1),
     "THRESHOLDS|IOUS|WARMUP_FACTOR": ("from 0 to 1", lambda x: 0 <= x <= 1),
     "BASE_LR|STD|SIZES|RATIOS|CROP.SIZE|_DIM|CHANNELS|GROUPS?|RESOLUTION|PER_IMAGE|TOPK_(TRAIN|TEST)"
@@ -46,6 +54,9 @@ def check_ranges(cfg: CfgNode) -> None:
             finite = is_number(item) and (abs(item) < 2**63 or key.endswith("NORM_TYPE"))
             if (numeric or is_number(item)) and not (finite and holds(item)):
                 raise UserError(f"{key} is {value!r}; it takes numbers that are {allowed}.")
+    ends = cfg.INPUT.PIXEL_RANGE
+    if ends and not (len(ends) == 2 and all(map(is_number, ends)) and ends[0] < ends[1]):
+        raise UserError(f"INPUT.PIXEL_RANGE is {ends!r}; it takes a low and a high value.")
     classes = cfg.DATASETS.CLASSES
     if not all(isinstance(name, str) and name.strip() for name in classes):
         raise UserError(f"DATASETS.CLASSES is {classes!r}; give each name as text, in quotes.")

@@ -12,8 +12,8 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from ..config import assign, flatten
-from ..data.catalog import has_outlines
 from ..data.fingerprint import Fingerprint
+from ..data.own import has_outlines
 from ..logs import logger
 from ..pretrained import Weights
 from ..pretrained.weights import depth
@@ -33,8 +33,14 @@ SHAPE = (
 )
 #: The side in pixels that the smaller objects should have, and the least that time may leave them.
 GOOD_OBJECT, LEAST_OBJECT = 36, 18
+#: Less for tiles, where each pixel costs time at every prediction.
+TILED_OBJECT = 24
 SMALLEST, LARGEST = 128, 800
 MOST_EPOCHS, FEWEST_STEPS = 80, 1000
+
+
+def needs_tiles(data: Fingerprint) -> bool:
+    return data.short_side > 1.25 * LARGEST and data.size(0.25) * LARGEST < LEAST_OBJECT
 
 
 class Recipe:
@@ -88,6 +94,17 @@ class Recipe:
             heads = " and the heads" * bool(weights.heads)
             self.reasons["Model"] = f"ResNet-{layers}{heads}, as in your MODEL.WEIGHTS"
 
+    def choose_tile(self, data: Fingerprint) -> None:
+        if "INPUT.TILE" in self.given or not needs_tiles(data):
+            return
+        # A tile is shrunk until its smaller objects have TILED_OBJECT pixels, but not enlarged.
+        size = 320 if self.cfg.MODEL.DEVICE == "cpu" else LARGEST
+        small, large = (data.size(share) * data.short_side for share in (0.25, 0.75))
+        shrunk = data.size(0.25) * LARGEST
+        side = 32 * round(max(size * max(1, small / TILED_OBJECT), 4 * large) / 32)
+        why = f"{side} px, as a quarter of the objects would be under {shrunk:.0f} px"
+        self.suggest({"INPUT.TILE": side}, "Tiles", f"{why} in a whole image at {LARGEST} px")
+
     def sizes(self, data: Fingerprint) -> tuple[int, int]:
         """The least short side that is of use, and the one wanted."""
         if {"INPUT.MIN_SIZE_TRAIN", "INPUT.MIN_SIZE_TEST"} & {*self.given}:
@@ -98,10 +115,12 @@ class Recipe:
                 else max(keys.MIN_SIZE_TRAIN)
             )
             return (size or round(data.short_side),) * 2
-        most = max(SMALLEST, min(LARGEST, 1.5 * data.short_side))
+        tiled = self.cfg.INPUT.TILE
+        most = max(SMALLEST, min(LARGEST, (1 if tiled else 1.5) * data.short_side))
         floor = SMALLEST if self.cfg.MODEL.DEVICE == "cpu" else min(480, most)
         least, good = (
-            np.clip(n / data.size(0.25), floor, most) for n in (LEAST_OBJECT, GOOD_OBJECT)
+            np.clip(n / data.size(0.25), floor, most)
+            for n in (LEAST_OBJECT, TILED_OBJECT if tiled else GOOD_OBJECT)
         )
         return 32 * round(least / 32), 32 * round(good / 32)
 

@@ -57,7 +57,7 @@ def load_config(
         own = {k: v for k, v in flatten(file.clone()) if k not in UNDECIDED or v != defaults[k]}
         defaults = own | defaults
         cfg = apply(from_recipe({}, defaults, True), "The config", own, defaults)
-    changes = {} if data is None else {"DATASETS.DIR": data}
+    changes: dict[str, Any] = {} if data is None else {"DATASETS.DIR": data}
     if data and cfg.DATASETS.DIR and Path(cfg.DATASETS.DIR).resolve() != Path(data).resolve():
         changes |= {key: defaults[key] for key in OF_ONE_DATASET}
     changes |= dict(zip(overrides[::2], overrides[1::2], strict=True))

@@ -1,6 +1,6 @@
 """The checkpoint format.
 
-Format 2 has no training image, which format 1 had, and adds `rank_statistics` and `hooks`.
+Format 2 has no training image, which format 1 had, and adds the fields after `score`.
 """
 
 from dataclasses import dataclass, field
@@ -21,7 +21,8 @@ from ..scenes import draw_scene
 
 FORMAT = 2
 #: The fields that are saved under "repadapter_run" as they are.
-RECORDED = "calibrated devices pretrained_scales seconds score rank_statistics hooks".split()  # noqa: SIM905
+RECORDED = ["calibrated", "devices", "pretrained_scales", "seconds", "score"]
+RECORDED += ["rank_statistics", "hooks", "threshold"]
 
 
 def on_cpu(content: Any) -> Any:
@@ -65,6 +66,9 @@ class Checkpoint:
     #: The `state_dict` of each hook that has one.
     hooks: dict[str, Any] = field(default_factory=dict)
 
+    #: The score at which its validation had the best F1.
+    threshold: float | None = None
+
     def save(self, path: Path) -> None:
         ours = {"format": FORMAT, "config": as_builtins(self.cfg)}
         ours |= {name: getattr(self, name) for name in RECORDED}
@@ -104,7 +108,9 @@ class Checkpoint:
     def detector(self, device: str | None = "cpu") -> tuple[Any, CfgNode]:
         """The trained model with its branches apart, in evaluation mode, and its config."""
         device = available(device)
-        cfg = derived(self.cfg, {"MODEL.DEVICE": device, "MODEL.TRANSFER.REP_ADAPTER.FUSE": False})
+        changes = {"MODEL.DEVICE": device, "MODEL.TRANSFER.REP_ADAPTER.FUSE": False}
+        changes["TEST.THRESHOLD"] = self.cfg.TEST.THRESHOLD or self.threshold or 0.0
+        cfg = derived(self.cfg, changes)
         model = build_detector(cfg)
         self.restore(model)
         return model.eval(), thawed(cfg)

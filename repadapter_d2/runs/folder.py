@@ -14,6 +14,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.json"
         self.merged = self.path / "merged"
+        self.merged_best = self.path / "merged_best"
         self.best = self.path / "model_best.pth"
         self.final = self.path / "model_final.pth"
         #: Written last, so it marks a finished run.

@@ -1,5 +1,6 @@
 """The one place that tells a run folder, a checkpoint, merged/ and another trainer's file apart."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..logs import logger
 from ..modeling.builders import twin
 from .checkpoint import Checkpoint, probe_image
 from .folder import RunFolder
-from .stock import merged_file
+from .stock import OPTIONAL, merged_file
 
 #: A merged model is a fine-tuned one with fixed statistics.
 PLAIN = {"MODEL.TRANSFER.METHOD": "finetune", "MODEL.RESNETS.NORM": "FrozenBN"}
@@ -66,5 +67,16 @@ class Stored:
             raise UserError(f"Cannot read the config {self.config_file}: {error}") from error
         settings["MODEL.BACKBONE.NAME"] = twin(backbone)
         about = self.content["repadapter"]
-        names = {"CLASSES": about["classes"], "KEYPOINTS": about.get("keypoints", [])}
-        return {**settings, "DATASETS": names}
+        settings |= {key: about[name] for name, key in OPTIONAL.items() if name in about}
+        return {
+            "DATASETS": self._data_of_its_run(),
+            **settings,
+            "DATASETS.CLASSES": about["classes"],
+        }
+
+    def _data_of_its_run(self) -> dict[str, Any]:
+        folder = RunFolder(self.path.parent.parent)
+        with contextlib.suppress(OSError, yaml.YAMLError, TypeError, KeyError):
+            if folder.metrics.exists():
+                return yaml.safe_load(folder.config.read_bytes())["DATASETS"]
+        return {}

@@ -12,6 +12,10 @@ from ..methods import build_method
 from ..modeling.builders import BATCH_NORMS, STOCK_BUILDERS, find_resnet
 from ..pretrained.origin import RECORD_FORMAT, settings
 
+#: What a record holds only where it applies, and the key that it comes from.
+OPTIONAL = {"keypoints": "DATASETS.KEYPOINTS", "pixel_range": "INPUT.PIXEL_RANGE"}
+OPTIONAL |= {"tile": "INPUT.TILE", "threshold": "TEST.THRESHOLD"}
+
 
 def merged_state(model: Any, cfg: CfgNode) -> dict[str, Tensor]:
     """The stock model's state dict, with the ResNet folded in float64."""
@@ -39,7 +43,8 @@ def record(cfg: CfgNode) -> dict[str, Any]:
     """What the weights alone do not say."""
     classes, preprocessing = list(cfg.DATASETS.CLASSES), settings(as_builtins(cfg))
     about = {"format": RECORD_FORMAT, "classes": classes, "preprocessing": preprocessing}
-    return about | ({"keypoints": list(cfg.DATASETS.KEYPOINTS)} if cfg.MODEL.KEYPOINT_ON else {})
+    values = dict(flatten(as_builtins(cfg)))
+    return about | {name: values[key] for name, key in OPTIONAL.items() if values[key]}
 
 
 def stock_settings(cfg: CfgNode, weights: Path | str = "") -> dict[str, Any]:

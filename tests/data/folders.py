@@ -1,6 +1,7 @@
 """Small COCO and VOC folders with known content."""
 
 import json
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,9 @@ def write(path, content):
 
 def write_image(path, size=(WIDTH, HEIGHT), **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    pixels = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)
+    pixels = np.random.default_rng(zlib.crc32(path.stem.encode())).integers(
+        0, 256, (size[1], size[0], 3), dtype=np.uint8
+    )
     Image.fromarray(pixels).save(path, **options)
 
 

@@ -116,7 +116,7 @@ COCO_REPAIRS = [
     (added("annotations", id=99, bbox=[90, 9, 5, 5]), "outside"),
     (added("annotations", id=99, segmentation=[[5, 5, 5, 5, 5, 5]]), "no pixel"),
     (added("images"), "Duplicate image entries"),
-    (added("categories", id=0, name="hardware"), "no objects.*'hardware'"),
+    (added("categories", id=0, name="shapes"), "no objects.*'shapes'"),
 ]
 
 
@@ -219,7 +219,7 @@ def test_all_problems_are_listed_at_once(tmp_path, capsys):
     for name, options in {"p0": {}, "p1": {"progressive": True}, "p2": {"format": "PNG"}}.items():
         write_image(images / f"{name}.jpg", **options)
         os.truncate(images / f"{name}.jpg", (images / f"{name}.jpg").stat().st_size - 200)
-    Image.new("I;16", (WIDTH, HEIGHT)).save(images / "p3.jpg", "PNG")
+    (images / "p3.jpg").write_bytes(b"")
     Image.new("RGB", (WIDTH, HEIGHT)).save(images / "p4.jpg", "EPS")
     (images / "p5.jpg").unlink()
     (tmp_path / "Annotations/p6.xml").unlink()

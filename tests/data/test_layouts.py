@@ -55,7 +55,7 @@ def test_layouts_with_two_splits(tmp_path, labels, images, val):
             write_xml(tmp_path / labels.format(split), indices)
     write(tmp_path / "annotations/captions_train2017.json", {"images": []})
     write(tmp_path / "__MACOSX/train.json", "litter")
-    write(tmp_path / "notes.json", {"author": "someone"})
+    write(tmp_path / "notes.json", {"author": "someone", "about": "shapes"})
     cfg = prepared(tmp_path)
     assert (loaded(cfg, "TRAIN"), loaded(cfg, "TEST")) == (expected(TRAIN), expected(VAL))
     assert check_folder(tmp_path, masks=False).as_json() == {

@@ -23,6 +23,7 @@ ENDLESS |= {"SOLVER.WARMUP_ITERS": 0, "TEST.EVAL_PERIOD": 0, "TEST.PRECISE_BN.NU
 
 def as_a_job(arguments):
     os.setpgrp()
+    multiprocessing.set_start_method(None, force=True)  # As in a process of its own.
     torch.set_num_threads(1)
     sys.exit(main(arguments))
 

@@ -29,17 +29,10 @@ def contents(folder):
 
 def test_what_a_run_leaves(trained):
     assert sorted(path.name for path in trained.iterdir()) == [
-        *(
-            "batch.jpg",
-            "config.yaml",
-            "inference",
-            "last_checkpoint",
-            "log.txt",
-            "merged",
-            "metrics.json",
-        ),
-        *("model_0000049.pth", "model_0000074.pth", "model_best.pth", "model_final.pth"),
-        *("report.png", "summary.json", "tensorboard"),
+        *("batch.jpg", "config.yaml", "inference", "last_checkpoint", "log.txt", "merged"),
+        *("merged_best", "metrics.json", "model_0000049.pth", "model_0000074.pth"),
+        *("model_best.pth", "model_final.pth", "predictions.json", "report.html", "report.png"),
+        *("scores.json", "summary.json", "tensorboard"),
     ]
     scored = [row for row in RunFolder(trained).read_metrics() if "segm/AP" in row]
     assert [row["iteration"] for row in scored] == [49, 99]
@@ -58,7 +51,8 @@ def test_format_2_of_a_checkpoint(trained):
         "scaler",
         "repadapter_run",
     }
-    ours = "format config calibrated devices pretrained_scales seconds score rank_statistics hooks"
+    ours = "format config calibrated devices pretrained_scales seconds score"
+    ours += " rank_statistics hooks threshold"
     assert content["repadapter_run"].keys() == set(ours.split())
     assert (content["repadapter_run"]["format"], content["iteration"]) == (2, 99)
 

@@ -1,6 +1,6 @@
-"""Notice a COCO file whose 'bbox' holds something other than x, y, width, height.
+"""Notice boxes that are not in their format's form: corners in COCO's, sizes in VOC's.
 
-No single box can tell, so the whole file votes.
+No single box can tell, so the whole split votes.
 """
 
 import math
@@ -15,6 +15,25 @@ KIND = "Files whose 'bbox' is not [x, y, width, height] in pixels"
 
 
 def check_box_format(split: Split, findings: Findings) -> None:
+    if split.source.format == "coco":
+        _check_coco(split, findings)
+    elif split.source.format == "voc":
+        _check_voc(split, findings)
+
+
+def _check_voc(split: Split, findings: Findings) -> None:
+    """Boxes dragged backwards are reversed too, but read as sizes many would leave the image."""
+    boxes = [(s, x, s.size) for s in split.samples for x in s.labels if s.size]
+    reversed_ = [(s, x) for s, x, _ in boxes if x.box[0] > x.box[2] or x.box[1] > x.box[3]]
+    fit = sum(
+        x.box[0] + x.box[2] <= w + 2 and x.box[1] + x.box[3] <= h + 2 for _, x, (w, h) in boxes
+    )
+    if len(reversed_) >= max(2, 0.1 * len(boxes)) and fit >= 0.95 * len(boxes):
+        kind = "Splits whose xmax and ymax hold the width and height (add xmin and ymin to them)"
+        findings.refuse(kind, reversed_[0][0].where(reversed_[0][1]))
+
+
+def _check_coco(split: Split, findings: Findings) -> None:
     voters = [(sample, label) for sample in split.samples for label in sample.labels]
     voters = [(s, label) for s, label in voters if label.box[:2] != label.box[2:]]
     voters = voters[:: len(voters) // MAX_VOTERS + 1]

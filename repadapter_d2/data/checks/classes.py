@@ -1,5 +1,6 @@
 """Settle on one list of classes for all splits, matching them by name."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -37,6 +38,15 @@ def settle_classes(splits: list[Split], fixed: Sequence[str], findings: Findings
     unused = [name for name in listed if _key(name) not in chosen]
     warn_of_classes("Categories with no objects, left out", unused, findings)
     return [chosen[key] for key in sorted(chosen)]
+
+
+def own_ids(split: Split, classes: list[str]) -> list[int | str]:
+    """Each class's id in the split's files. One that they lack gets the next free number."""
+    ids = {_key(name): own for name, own in split.class_ids.items()}
+    free = itertools.count(
+        max((own + 1 for own in ids.values() if isinstance(own, int)), default=0)
+    )
+    return [ids[_key(name)] if _key(name) in ids else next(free) for name in classes]
 
 
 def warn_of_classes(kind: str, names: list[str], findings: Findings) -> None:

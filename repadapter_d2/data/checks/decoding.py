@@ -1,22 +1,25 @@
 """Check that each image decodes and has the size that its labels assume."""
 
+import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
 from detectron2.utils import comm
-from PIL import ExifTags
 
 from ...ranks import all_gather
+from ..depth import Extent, extent_of
 from ..findings import Findings
-from ..images import map_with_progress, open_image
+from ..images import map_with_progress, open_image, orientation, pixels_of, read_pixels
 from ..samples import Sample
 
 QUARTER_TURNS = (5, 6, 7, 8)
 
 
 class ImageFacts(NamedTuple):
-    size: tuple[int, int]  # upright, as Detectron2 reads it
+    size: tuple[int, int]  # Upright
     turned: bool
+    digest: bytes
+    extent: Extent | None  # Of its values, if it has over 8 bits
 
 
 def check_images(samples: list[Sample], findings: Findings) -> None:
@@ -31,26 +34,30 @@ def check_images(samples: list[Sample], findings: Findings) -> None:
         if isinstance(facts, str):
             findings.refuse("Images that cannot be used", f"{sample.path}: {facts}")
         elif facts:
+            sample.digest, sample.extent = facts.digest, facts.extent
             _compare_size(sample, facts, findings)
 
 
 def _inspect(path: Path) -> ImageFacts | str:
     try:
         with open_image(path) as image:
-            if image.mode.startswith(("I", "F")):
-                return "it has over 8 bits a channel, which would be clipped; convert it to 8"
-            width, height = image.size
-            turned = image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
+            size, turned = image.size, orientation(image) in QUARTER_TURNS
             # Only decoding finds a cut-off file. A JPEG's small draft still reads all of it.
-            image.draft(None, (1, 1))
-            image.load()
+            is_draft = image.draft(None, (1, 1))
+            pixels = pixels_of(image) if is_draft else read_pixels(path)
     except Exception as error:  # Pillow's parsers raise many types on damaged files
         return str(error)
-    return ImageFacts((height, width) if turned else (width, height), turned)
+    width, height = (size[::-1] if turned else size) if is_draft else pixels.shape[1::-1]
+    digest = hashlib.sha1(pixels.tobytes(), usedforsecurity=False).digest()
+    return ImageFacts(
+        (width, height), turned, digest, None if pixels.dtype == "uint8" else extent_of(pixels)
+    )
 
 
 def _compare_size(sample: Sample, facts: ImageFacts, findings: Findings) -> None:
-    if sample.size is None:
+    if sample.in_fractions:
+        sample.scale_to(facts.size)
+    elif sample.size is None:
         sample.size = facts.size
         findings.warn("Images with no listed size, given the file's size", sample.where())
         if facts.turned:

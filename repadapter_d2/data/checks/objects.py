@@ -6,6 +6,7 @@ from ..samples import Label, Sample, Split
 
 # Tools disagree on whether pixels count from 0 or 1. That much is clipped without a word.
 EDGE_TOLERANCE = 1.0
+CROWDS = "'iscrowd' regions, not learned or scored unless DATASETS.CROWDS_AS_OBJECTS is True"
 
 
 def check_objects(split: Split, masks: bool, findings: Findings) -> None:
@@ -23,14 +24,16 @@ def check_objects(split: Split, masks: bool, findings: Findings) -> None:
         if sample.size:
             sample.labels = [x for x in sample.labels if _repair(sample, x, masks, findings)]
             _warn_of_repeats(sample, findings)
+            for label in (label for label in sample.labels if label.crowd):
+                findings.warn(CROWDS, sample.where(label))
 
     labels = [label for sample in split.samples for label in sample.labels]
-    crowds = sum(label.crowd for label in labels)
     if labels and all(label.crowd or label.difficult for label in labels):
-        kind = "Splits where every object is 'iscrowd' or 'difficult' (clear the flag)"
+        kind = (
+            "Splits where every object is 'iscrowd' or 'difficult' (clear the flag, or set "
+            "DATASETS.CROWDS_AS_OBJECTS True)"
+        )
         findings.refuse(kind, str(file))
-    elif crowds > len(labels) / 2:
-        findings.warn("Splits that are mostly 'iscrowd' regions, which are not learned", str(file))
     elif not labels and not findings.refused:
         findings.refuse("Splits with no usable objects", f"{file}: {len(split.samples)} images")
 

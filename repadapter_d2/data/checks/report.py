@@ -2,15 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tabulate import tabulate
 
-from ...config import default_config
-from ...errors import UserError
-from ..formats.layout import LAYOUTS, find_sources
-from .splits import Checked, check_own_data
+from ..samples import Sample
+from .splits import Checked
 
 
 @dataclass
@@ -19,6 +17,8 @@ class Report:
     images: dict[str, int]
     objects: dict[str, Counter[str]]
     warnings: list[str]
+    #: Of the first split's objects: their sizes, and how many an image has.
+    sizes: str = ""
 
     @classmethod
     def of(cls, checked: Checked) -> "Report":
@@ -26,8 +26,12 @@ class Report:
         return cls(
             checked.classes,
             {name: len(split) for name, split in splits},
-            {name: Counter(x.name for s in split for x in s.labels) for name, split in splits},
+            {
+                name: Counter(x.name for s in split for x in s.labels if not x.crowd)
+                for name, split in splits
+            },
             checked.findings.warnings(),
+            describe_sizes(next(iter(checked.splits.values()))),
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -45,14 +49,17 @@ class Report:
         return tabulate(rows, ["class", *self.images], disable_numparse=[0])
 
     def as_text(self) -> str:
-        return "\n".join([self.table(), *(f"Warning: {line}" for line in self.warnings)])
+        return "\n".join(
+            [self.table(), self.sizes, *(f"Warning: {line}" for line in self.warnings)]
+        )
 
 
-def check_folder(path: str | Path, masks: bool) -> Report:
-    """Check a folder's training and validation splits as the start of training would."""
-    root = Path(path).expanduser().resolve()
-    sources = find_sources(root, ["train", "val"])
-    if "train" not in sources:
-        raise UserError(f"Found no COCO or VOC training labels in {root}. {LAYOUTS}")
-    defaults = default_config().DATASETS
-    return Report.of(check_own_data(sources, masks, (), defaults.HOLDOUT, defaults.SPLIT_SEED))
+def describe_sizes(samples: list[Sample]) -> str:
+    boxes = [[x.box for x in sample.labels if not x.crowd] for sample in samples]
+    sides = [((x1 - x0) * (y1 - y0)) ** 0.5 for each in boxes for x0, y0, x1, y1 in each]
+    small, middle, large = np.quantile(sides or [0], [0.05, 0.5, 0.95])
+    counts = [len(each) for each in boxes] or [0]
+    return (
+        f"Nine in ten objects are {small:.0f} to {large:.0f} px across (median {middle:.0f}). An "
+        f"image has a median of {np.median(counts):.0f} objects, and at most {max(counts)}."
+    )

@@ -1,20 +1,30 @@
 """The one path from label files to checked samples."""
 
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...errors import UserError
 from ..findings import Findings
 from ..formats import READERS
 from ..images import IMAGE_SUFFIXES
 from ..samples import Sample, Source, Split
 from .box_format import check_box_format
-from .classes import settle_classes, warn_of_classes
+from .classes import own_ids, settle_classes, warn_of_classes
 from .decoding import check_images
+from .holdout import Holdout
 from .keypoints import settle_keypoints
 from .objects import check_objects
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the model asks of the labels."""
+
+    masks: bool = False
+    keypoints: bool = False
+    #: Those of a trained model.
+    classes: Sequence[str] = ()
+    crowds_as_objects: bool = False
 
 
 @dataclass
@@ -23,59 +33,51 @@ class Checked:
     splits: dict[str, list[Sample]]
     findings: Findings
     keypoints: list[str]
+    #: For each split, its label files' own id of each class.
+    class_ids: dict[str, list[int | str]]
 
 
-def check_sources(
-    sources: dict[str, Source],
-    masks: bool,
-    classes: Sequence[str] = (),
-    official: bool = False,
-    keypoints: bool = False,
-) -> Checked:
+def check_sources(sources: dict[str, Source], needs: Needs, official: bool = False) -> Checked:
     """Read and repair the splits, or raise one UserError with all that is wrong.
 
-    `classes` are those of a trained model. An `official` benchmark keeps its own list and order.
+    An `official` benchmark keeps its own list of classes, and their order.
     """
-    findings = Findings()
+    findings, classes = Findings(), needs.classes
     splits = {name: READERS[source.format](source, findings) for name, source in sources.items()}
     check_images([sample for split in splits.values() for sample in split.samples], findings)
     for split in splits.values():
         _check_repeated_images(split, findings)
-        if split.source.format == "coco":
-            check_box_format(split, findings)
-        check_objects(split, masks, findings)
+        check_box_format(split, findings)
+        for label in (label for sample in split.samples for label in sample.labels):
+            label.crowd &= not needs.crowds_as_objects
+        check_objects(split, needs.masks, findings)
     if official and not classes:
         classes = list(dict.fromkeys(c for split in splits.values() for c in split.listed_classes))
     classes = settle_classes(list(splits.values()), classes, findings)
-    points = settle_keypoints(list(splits.values()), findings) if keypoints else []
+    points = settle_keypoints(list(splits.values()), findings) if needs.keypoints else []
     findings.raise_refusals()
-    return Checked(
-        classes, {name: split.samples for name, split in splits.items()}, findings, points
-    )
+    ids = {name: own_ids(split, classes) for name, split in splits.items()}
+    return Checked(classes, {name: s.samples for name, s in splits.items()}, findings, points, ids)
 
 
-def check_own_data(
-    sources: dict[str, Source],
-    masks: bool,
-    classes: Sequence[str],
-    holdout: float,
-    seed: int,
-    keypoints: bool = False,
-) -> Checked:
+def check_own_data(sources: dict[str, Source], needs: Needs, holdout: Holdout) -> Checked:
     """Check a "train" source and the scored ones. With no "val", hold out a share of "train"."""
-    checked = check_sources(sources, masks, classes, keypoints=keypoints)
+    checked = check_sources(sources, needs)
     splits, findings = checked.splits, checked.findings
     if all(source.labels.is_dir() for source in sources.values()):
         _warn_of_unlabelled_images([s for split in splits.values() for s in split], findings)
     scored = {s.path for name, split in splits.items() if name != "train" for s in split}
     if sources["train"].labels.stem.lower() == "trainval":
         splits["train"] = [s for s in splits["train"] if s.path not in scored] or splits["train"]
-    for sample in splits["train"]:
-        if sample.path in scored:
-            findings.warn("Images both trained on and scored, inflating AP", sample.where())
+    trained_on = {sample.digest: sample for sample in splits["train"]}
+    for sample in (s for name, split in splits.items() if name != "train" for s in split):
+        if copy := trained_on.get(sample.digest):
+            where = sample.where() + f" is a copy of {copy.path}" * (copy.path != sample.path)
+            findings.warn("Images both trained on and scored, inflating AP", where)
     if "val" not in splits:
         total = len(splits["train"])
-        splits["train"], splits["val"] = _hold_out(splits["train"], holdout, seed)
+        splits["train"], splits["val"] = holdout.divide(splits["train"])
+        checked.class_ids["val"] = checked.class_ids["train"]
         findings.warn(
             "No validation split",
             f"held out {len(splits['val'])} of {total} images of {sources['train'].labels} "
@@ -85,31 +87,6 @@ def check_own_data(
     kind = "Classes with no training object that is not 'iscrowd', which will score 0"
     warn_of_classes(kind, [name for name in checked.classes if name not in learned], findings)
     return checked
-
-
-def shuffled(samples: list[Sample], seed: int) -> list[Sample]:
-    """A seeded order that depends on the images' names, not on where or how they are listed."""
-    return sorted(samples, key=lambda s: random.Random(f"{seed} {_path(s).stem!a}").random())
-
-
-def _path(sample: Sample) -> Path:
-    assert sample.path, "missing images were refused"
-    return sample.path
-
-
-def _hold_out(samples: list[Sample], share: float, seed: int) -> tuple[list[Sample], list[Sample]]:
-    if not 0 < share < 1:
-        raise UserError(f"DATASETS.HOLDOUT must be between 0 and 1, not {share}.")
-    order = shuffled(samples, seed)
-    labelled = [sample for sample in order if sample.has_objects()]
-    if len(labelled) < 2:
-        raise UserError(
-            f"{samples[0].label_file}: holding out a validation split needs two labelled images."
-        )
-    # Each side gets a labelled image, however few there are.
-    rest = [s for s in order if s is not labelled[0] and s is not labelled[-1]]
-    held = {id(s) for s in [labelled[0], *rest][: max(1, round(share * len(samples)))]}
-    return [s for s in samples if id(s) not in held], [s for s in samples if id(s) in held]
 
 
 def _check_repeated_images(split: Split, findings: Findings) -> None:
@@ -124,8 +101,8 @@ def _check_repeated_images(split: Split, findings: Findings) -> None:
 
 
 def _warn_of_unlabelled_images(samples: list[Sample], findings: Findings) -> None:
-    labelled = {_path(sample) for sample in samples}
+    labelled = {sample.path for sample in samples if sample.path}
     for folder in sorted({path.parent for path in labelled}):
         for path in sorted(set(folder.iterdir()) - labelled):
             if path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith("."):
-                findings.warn("Images with no XML file, left out", str(path))
+                findings.warn("Images with no label file, left out", str(path))

@@ -8,6 +8,7 @@ from ..findings import Findings
 from ..images import map_with_progress, open_image
 from ..masks import mask_extent
 from ..samples import Label, Sample, Source, Split
+from .parsing import BAD_FILE
 
 # The label ids that the instance benchmark scores.
 CLASSES = {24: "person", 25: "rider", 26: "car", 27: "truck", 28: "bus"}
@@ -16,7 +17,7 @@ CLASSES |= {31: "train", 32: "motorcycle", 33: "bicycle"}
 FIRST_OBJECT_ID = 1000
 
 
-def read_cityscapes(source: Source, findings: Findings) -> Split:
+def read(source: Source, findings: Findings) -> Split:
     samples = []
     for image in sorted(source.image_folders[0].glob("*/[!.]*_leftImg8bit.png")):
         name = image.name.replace("_leftImg8bit", "_gtFine_instanceIds")
@@ -28,7 +29,7 @@ def read_cityscapes(source: Source, findings: Findings) -> Split:
     results = map_with_progress(_read_id_map, id_maps, "Reading masks")
     for sample, result in zip(samples, results, strict=True):
         if isinstance(result, str):
-            findings.refuse("Label files that cannot be read", f"{sample.label_file}: {result}")
+            findings.refuse(BAD_FILE, f"{sample.label_file}: {result}")
         else:
             sample.size, sample.labels = result
     return Split(source, samples, list(CLASSES.values()))

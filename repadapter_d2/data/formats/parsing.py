@@ -1,5 +1,6 @@
 """Label files and the values in them. Everything here raises ValueError with the cause."""
 
+import io
 import json
 import math
 import reprlib
@@ -11,6 +12,11 @@ from typing import Any
 MAX_JSON_BYTES = 2_000_000_000
 MAX_XML_BYTES = 20_000_000
 MAX_LIST_BYTES = 100_000_000
+MAX_YOLO_BYTES = 20_000_000
+# LabelMe can embed the image.
+MAX_LABELME_BYTES = 500_000_000
+
+BAD_FILE, BAD_ENTRY = "Label files that cannot be read", "Entries that cannot be read"
 
 FLAGS = {"": False, "none": False, "unspecified": False, "false": False, "no": False}
 FLAGS |= {"0": False, "0.0": False, "1": True, "1.0": True, "true": True, "yes": True}
@@ -27,8 +33,25 @@ def read_bytes(path: Path, limit: int) -> bytes:
         raise ValueError(error.strerror) from error
 
 
-def read_json(path: Path) -> Any:
-    content = read_bytes(path, MAX_JSON_BYTES)
+def read_lines(path: Path, limit: int) -> list[str]:
+    content = read_bytes(path, limit)
+    try:
+        return content.decode(json.detect_encoding(content)).splitlines()
+    except UnicodeError as error:
+        raise ValueError("it is not UTF-8 or UTF-16 text") from error
+
+
+def head(path: Path) -> bytes:
+    """The start of a file, to tell its kind by: in lower case, and less the zeros of UTF-16."""
+    try:
+        with path.open("rb") if path.is_file() else io.BytesIO() as file:
+            return file.read(4096).replace(b"\0", b"").lower()
+    except OSError:
+        return b""
+
+
+def read_json(path: Path, limit: int = MAX_JSON_BYTES) -> Any:
+    content = read_bytes(path, limit)
     try:
         return json.loads(content)
     except UnicodeDecodeError as error:

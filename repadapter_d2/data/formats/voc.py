@@ -1,23 +1,68 @@
-"""Read VOC XML files: those that a split list names, or all in a folder."""
+"""VOC XML: the files that a split list names, or all in a folder."""
 
+import re
 from pathlib import Path, PureWindowsPath
-from xml.etree.ElementTree import Element, ParseError
+from typing import Any
 
-from defusedxml import DefusedXmlException, ElementTree
+from lxml import etree
 
 from ..findings import Findings
 from ..images import IMAGE_SUFFIXES
 from ..samples import Label, Sample, Source, Split
-from .layout import voc_root
+from .layout import SPLIT_WORDS, Found, image_folders, split_folders
 from .lookup import Finder, pick_image, walk
-from .parsing import MAX_LIST_BYTES, MAX_XML_BYTES, flag, listed_size, number, read_bytes, text
+from .parsing import (
+    BAD_ENTRY,
+    BAD_FILE,
+    MAX_LIST_BYTES,
+    MAX_XML_BYTES,
+    flag,
+    head,
+    listed_size,
+    number,
+    read_bytes,
+    read_lines,
+    text,
+)
 
-BAD_FILE = "Label files that cannot be read"
+# In order of preference. CVAT calls its only list "default".
+LIST_NAMES = {**SPLIT_WORDS, "default": "train"}
 
 
-def read_voc(source: Source, findings: Findings) -> Split:
+def find_lists(files: list[Path]) -> Found:
+    lists = [p for p in files if p.suffix.lower() == ".txt" and voc_root(p) != p.parent]
+    lists = [p for p in lists if p.parent.name.lower() in ("main", "imagesets")]
+    found: dict[str, list[Path]] = {}
+    for name, split in LIST_NAMES.items():
+        if paths := [path for path in lists if path.stem.lower() == name]:
+            found.setdefault(split, paths)
+    return found
+
+
+def find(root: Path, files: list[Path]) -> Found:
+    xml = [path for path in files if is_xml(path)]
+    return split_folders(root, (p for p in xml if re.search(rb"<(\w+:)?annotation\b", head(p))))
+
+
+def is_xml(path: Path) -> bool:
+    # GIS programs leave such sidecars beside the images that they open.
+    return path.suffix.lower() == ".xml" and not path.name.lower().endswith(".aux.xml")
+
+
+def voc_root(split_list: Path) -> Path:
+    """The folder that holds Annotations/."""
+    image_sets = [p for p in split_list.parents[:2] if p.name.lower() == "imagesets"]
+    return (image_sets[0] if image_sets else split_list).parent
+
+
+def source(labels: Path, split: str, root: Path | None) -> Source:
+    start = labels if labels.is_dir() else voc_root(labels)
+    return Source("voc", labels, image_folders(start, labels.stem, split, root))
+
+
+def read(source: Source, findings: Findings) -> Split:
     if source.labels.is_dir():
-        paths = [path for path in walk(source.labels) if path.suffix.lower() == ".xml"]
+        paths = [path for path in walk(source.labels) if is_xml(path)]
         files = {path: str(path.relative_to(source.labels).with_suffix("")) for path in paths}
     else:
         files = _listed_files(source.labels, findings)
@@ -28,6 +73,13 @@ def read_voc(source: Source, findings: Findings) -> Split:
             root = _parse(path)
         except ValueError as error:
             findings.refuse(BAD_FILE, f"{path}: {error}")
+            continue
+        if root.tag != "annotation":
+            where = f"{path}: it starts with <{root.tag}>, not VOC's <annotation>"
+            if source.labels.is_dir() and not finder.find(name, IMAGE_SUFFIXES):
+                findings.warn("XML files of another kind, left out", where)
+            else:
+                findings.refuse(BAD_FILE, where)
             continue
         # <filename> goes stale when files are renamed, so the XML file's own name comes first.
         listed = PureWindowsPath((root.findtext("filename") or "").strip()).name
@@ -40,17 +92,16 @@ def read_voc(source: Source, findings: Findings) -> Split:
             try:
                 sample.labels.append(_label(node, f"object {index}"))
             except ValueError as error:
-                findings.refuse("Entries that cannot be read", f"{path}: object {index}: {error}")
+                findings.refuse(BAD_ENTRY, f"{path}: object {index}: {error}")
         samples.append(sample)
     return Split(source, samples)
 
 
 def _listed_files(split_list: Path, findings: Findings) -> dict[Path, str]:
     try:
-        lines = read_bytes(split_list, MAX_LIST_BYTES).decode("utf-8-sig").splitlines()
+        lines = read_lines(split_list, MAX_LIST_BYTES)
     except ValueError as error:
-        cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
-        findings.refuse(BAD_FILE, f"{split_list}: {cause}")
+        findings.refuse(BAD_FILE, f"{split_list}: {error}")
         return {}
     root = voc_root(split_list)
     finder = Finder([root / "Annotations", root / "annotations", root])
@@ -72,21 +123,21 @@ def _listed_files(split_list: Path, findings: Findings) -> dict[Path, str]:
     return files
 
 
-def _parse(path: Path) -> Element:
+def _parse(path: Path) -> Any:
+    # Python's own parser cannot read multi-byte encodings such as GB2312.
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
     try:
-        root = ElementTree.fromstring(read_bytes(path, MAX_XML_BYTES))
-    except DefusedXmlException as error:
-        raise ValueError("it declares an XML entity, and entities are not expanded") from error
-    except (ParseError, LookupError) as error:
-        raise ValueError(f"it is not valid XML: {error}") from error
-    for node in root.iter():
-        node.tag = node.tag.rpartition("}")[2].lower()
-    if root.tag != "annotation":
-        raise ValueError(f"it starts with <{root.tag}>, not VOC's <annotation>")
+        root = etree.fromstring(read_bytes(path, MAX_XML_BYTES), parser)
+    except etree.XMLSyntaxError as error:
+        raise ValueError(f"it is not valid XML: {error.msg}") from error
+    if (declared := root.getroottree().docinfo.internalDTD) is not None and declared.entities():
+        raise ValueError("it declares an XML entity, and entities are not expanded")
+    for node in root.iter(etree.Element):
+        node.tag = node.tag.rpartition("}")[2].rpartition(":")[2].lower()
     return root
 
 
-def _label(node: Element, entry: str) -> Label:
+def _label(node: Any, entry: str) -> Label:
     if len(boxes := node.findall("bndbox")) != 1:
         raise ValueError(f"expected one <bndbox>, found {len(boxes)}")
     tags = ("xmin", "ymin", "xmax", "ymax")

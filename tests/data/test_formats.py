@@ -1,0 +1,368 @@
+"""YOLO and LabelMe, and the silent misreads of COCO and VOC."""
+
+import base64
+import io
+import json
+import random
+import re
+import shutil
+
+import numpy as np
+import pytest
+import yaml
+from detectron2.data import DatasetCatalog
+from PIL import Image
+
+from repadapter_d2 import UserError
+from repadapter_d2.cli import main
+from repadapter_d2.config import as_builtins, stored_config
+from repadapter_d2.data import check_folder, prepare_data
+from repadapter_d2.data.formats import FORMATS
+from repadapter_d2.data.own import check_own, has_outlines
+from repadapter_d2.data.samples import Label, Sample
+from repadapter_d2.engine import load_config
+
+from .folders import (
+    CLASSES,
+    HEIGHT,
+    TRAIN,
+    VAL,
+    WIDTH,
+    coco_document,
+    expected,
+    loaded,
+    objects_of,
+    voc_xml,
+    write,
+    write_coco,
+    write_image,
+    write_images,
+    write_voc,
+    write_xml,
+)
+from .predictions import bitmask, prepared, score
+
+SPLITS = {"train": TRAIN, "val": VAL}
+
+
+def box_row(x0, y0, x1, y1):
+    return [(x0 + x1) / 2 / WIDTH, (y0 + y1) / 2 / HEIGHT, (x1 - x0) / WIDTH, (y1 - y0) / HEIGHT]
+
+
+def fractions(*points):
+    return [value / (WIDTH, HEIGHT)[i % 2] for i, value in enumerate(points)]
+
+
+def write_yolo(root, about=None, images="images/{}", labels="labels/{}", row=box_row, end="\n"):
+    for split, indices in SPLITS.items():
+        write_images(root / images.format(split), indices)
+        for index in indices:
+            rows = [[CLASSES.index(name), *row(*box)] for name, box in objects_of(index)]
+            text = "".join(" ".join(map(str, each)) + end for each in rows)
+            write(root / labels.format(split) / f"p{index}.txt", text)
+    if about is not False:
+        usual = {split: images.format(split) for split in SPLITS} | {
+            "names": dict(enumerate(CLASSES))
+        }
+        write(root / "data.yaml", yaml.dump(usual | (about or {})))
+    return root
+
+
+def write_labelme(root, edit=lambda document: None):
+    for split, indices in SPLITS.items():
+        write_images(root / split, indices)
+        for index in indices:
+            shapes = [
+                {"label": name, "points": [[x0, y0], [x1, y0], [x1, y1], [x0, y1]]}
+                for name, (x0, y0, x1, y1) in objects_of(index)
+            ]
+            document = {"shapes": shapes, "imagePath": f"..\\old\\p{index}.jpg"}
+            document |= {"imageWidth": WIDTH, "imageHeight": HEIGHT}
+            if index == 1:
+                edit(document)
+            write(root / split / f"p{index}.json", document)
+    return root
+
+
+def assert_read(root, warning=None, masks=False):
+    warnings = check_folder(root, masks).warnings
+    assert len(warnings) == bool(warning) and (not warning or re.search(warning, warnings[0])), (
+        warnings
+    )
+    cfg = prepared(root, masks)
+    for key, indices in (("TRAIN", TRAIN), ("TEST", VAL)):
+        rounded = [[(n, np.round(box, 3).tolist()) for n, box in each] for each in loaded(cfg, key)]
+        assert rounded == expected(indices)
+    assert all(scores["AP"] == 100 for scores in score(cfg).values())
+    return cfg
+
+
+def refusal(root, masks=False):
+    with pytest.raises(UserError) as caught:
+        check_folder(root, masks)
+    return str(caught.value).replace("\n", " ")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"end": " \r\n\r\n"},
+        {"about": {"path": "/home/else/sets/bolts", "names": CLASSES, "test": None}},
+        {"about": {"train": "C:\\sets\\images\\train", "val": ["/content/set/images/val"]}},
+        {"about": {"download": "import os; os.abort()", "path": "../datasets/bolts"}},
+        {
+            "about": {"train": "../train/images", "val": "../val/images", "test": "../test/images"},
+            "images": "{}/images",
+            "labels": "{}/labels",
+        },
+    ],
+)
+def test_yolo_by_its_yaml(tmp_path, options):
+    assert_read(write_yolo(tmp_path, **options))
+    assert_read(tmp_path / "data.yaml")
+
+
+@pytest.mark.parametrize("names", ["classes.txt", "obj.names"])
+@pytest.mark.parametrize("folder", ["{}", "obj_{}_data"])
+def test_yolo_by_a_file_of_names(tmp_path, names, folder):
+    write(write_yolo(tmp_path, False, folder, folder) / names, "\ufeffbolt\r\nnut\r\n\r\n")
+    write(tmp_path / "notes.json", {"categories": []})
+    assert_read(tmp_path)
+
+
+@pytest.mark.parametrize("with_yaml", [True, False])
+def test_yolo_by_lists(tmp_path, with_yaml):
+    write_yolo(tmp_path, with_yaml and {"train": "train.txt", "val": "val.txt"}, "images", "labels")
+    write(tmp_path / "obj.names", "bolt\nnut")
+    for split, indices in SPLITS.items():
+        write(tmp_path / f"{split}.txt", "".join(f"data/images/p{i}.jpg\n" for i in indices))
+    assert_read(tmp_path)
+
+
+def test_yolo_polygons_backgrounds_and_names_that_look_like_values(tmp_path):
+    def row(x0, y0, x1, y1):
+        return fractions(x0, y0, x1, y0, x1, y1, (x0 + x1) / 2, y1, x0, y0 + 3)
+
+    assert has_outlines(assert_read(write_yolo(tmp_path, row=row), masks=True).DATASETS)
+    write_image(tmp_path / "images/train/empty.jpg")
+    write(tmp_path / "data.yaml", "train: images/train\nval: images/val\nnames: [no, 007]")
+    report = check_folder(tmp_path, True)
+    assert (report.classes, report.images["train"]) == (["007", "no"], 5)
+    assert "background" in report.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "about", "row"),
+    [
+        ("Pose", {"kpt_shape": [2, 2]}, lambda *b: box_row(*b) + fractions(*b)),
+        ("Pose", {}, lambda *b: [*box_row(*b), *fractions(*b[:2]), 2, *fractions(*b[2:]), 1]),
+        ("Pose", {}, lambda *b: box_row(*b) + fractions(b[0], b[1], b[0] + 1, b[1] + 1, 0, 0)),
+        ("Oriented", {}, lambda a, b, c, d: fractions(a + 4, b, c, b + 4, c - 4, d, a, d - 4)),
+    ],
+)
+def test_pose_and_oriented_rows_are_no_polygons(tmp_path, kind, about, row):
+    assert_read(write_yolo(tmp_path, about, row=row), kind)
+    assert "no 'segmentation'" in refusal(tmp_path, masks=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("7 0.5 0.5 0.1 0.1", "class 7"),
+        ("0 40 30 10 10", "pixels"),
+        ("0 0,5 0,5 0,1 0,1", "'0,5'"),
+        ("0 0.5 0.5 0.1 0.1 0.93", "6 columns"),
+        ("0 0.5 nan 0.1 0.1", "nan"),
+    ],
+)
+def test_yolo_refusals(tmp_path, line, cause):
+    write(write_yolo(tmp_path) / "labels/train/p2.txt", f"\n{line}")
+    assert re.search(f"p2.txt: line 2: .*{cause}", refusal(tmp_path))
+
+
+def test_a_missing_yolo_split_is_not_taken_from_another_folder(tmp_path):
+    write_yolo(tmp_path, {"val": "../valid/images"})
+    assert "lists ../valid/images, which does not exist" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "megabytes"), [("labels/train/p1.txt", 20), ("train/p1.json", 500)]
+)
+def test_the_new_readers_limits(tmp_path, name, megabytes):
+    (write_yolo if name.endswith("txt") else write_labelme)(tmp_path)
+    with (tmp_path / name).open("r+b") as file:
+        file.truncate((megabytes + 1) * 10**6)
+    assert f"the limit is {megabytes} MB" in refusal(tmp_path)
+
+
+def png(width, height):
+    buffer = io.BytesIO()
+    Image.new("L", (width, height), 1).save(buffer, "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+UPPER = {"points": [[4, 5], [30, 5], [30, 15], [4, 15]], "group_id": 0}
+LOWER = {"label": "bolt", "shape_type": "rectangle", "points": [[4, 15], [30, 26]], "group_id": 0}
+
+
+@pytest.mark.parametrize(
+    ("first", "more", "warning"),
+    [
+        ({}, [], None),
+        ({"shape_type": "rectangle", "points": [[30, 26], [4, 5]]}, [], None),
+        ({"shape_type": "rectangle", "difficult": False, "score": None}, [], None),
+        ({"shape_type": "mask", "points": [[4, 5], [29, 25]], "mask": png(26, 21)}, [], None),
+        (UPPER, [LOWER], None),
+        (UPPER, [LOWER | {"shape_type": "mask", "mask": png(26, 11)}], None),
+        ({}, [{"label": "tip", "shape_type": "point", "points": [[9, 9]]}], "p1.jpg.*point"),
+    ],
+)
+def test_labelme(tmp_path, first, more, warning):
+    def edit(document):
+        document["shapes"][0].update(first)
+        document["shapes"] += more
+
+    cfg = assert_read(write_labelme(tmp_path, edit), warning, masks=True)
+    record = DatasetCatalog.get(cfg.DATASETS.TRAIN[0])[1]
+    mask = bitmask(record["annotations"][0], record)
+    assert mask[5:26, 4:30].all() and mask.sum() == 21 * 26
+
+
+def test_a_labelme_circle(tmp_path):
+    circle = {"label": "nut", "shape_type": "circle", "points": [[40, 30], [49, 42]]}
+    cfg = prepared(write_labelme(tmp_path, lambda x: x.update(shapes=[circle])), masks=True)
+    record = DatasetCatalog.get(cfg.DATASETS.TRAIN[0])[1]
+    assert record["annotations"][0]["bbox"] == pytest.approx([25, 15, 55, 45])
+    assert bitmask(record["annotations"][0], record).sum() == pytest.approx(np.pi * 225, rel=0.02)
+
+
+def test_random_damage_to_labelme_never_crashes(tmp_path):
+    draw, junk = (
+        random.Random(0),
+        [None, "", "mask", "circle", -1, 1e300, True, [], [[]], {}, [[1, "x"]]],
+    )
+    write_labelme(tmp_path)
+    clean, refused = (tmp_path / "val/p4.json").read_text(), 0
+    for _ in range(80):
+        document = json.loads(clean)
+        entry = draw.choice([document, *document["shapes"]])
+        entry[draw.choice([*entry, "shape_type", "group_id"])] = draw.choice(junk)
+        write(tmp_path / "val/p4.json", document)
+        try:
+            check_folder(tmp_path, True)
+        except UserError as error:
+            refused += 1
+            assert "p4.json" in str(error)
+    assert 10 < refused < 75
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", FORMATS)
+def test_random_scenes_survive_every_format(tmp_path, name, seed):
+    draw, classes, samples = np.random.default_rng(seed), ["007", "a: b", "no", "螺母"], []
+    masks = bool(seed % 2) and name != "voc"
+    for index in range(5):
+        size = tuple(draw.integers(40, 200, 2).tolist())
+        write_image(tmp_path / f"images/p{index}.png", size)
+        samples.append(Sample(tmp_path, f"p{index}.png", index, None, size))
+        for label in classes:
+            points = draw.integers(0, 12, (5, 2)) + np.array(
+                [[0, 0], [20, 0], [26, 13], [20, 26], [0, 26]]
+            )
+            points += draw.integers(0, np.subtract(size, 38))
+            box = [*points.min(0).tolist(), *points.max(0).tolist()]
+            samples[-1].labels.append(
+                Label("", label, box, [points.ravel().tolist()] if masks else None)
+            )
+    if name == "voc":
+        for index, sample in enumerate(samples):
+            xml = voc_xml(index, [(x.name, x.box) for x in sample.labels])
+            write(tmp_path / f"images/p{index}.xml", re.sub("<size>.*</size>", "", xml))
+    else:
+        FORMATS[name].write(tmp_path, samples, classes)
+    checked = check_own(load_config(None, ["MODEL.MASK_ON", masks], tmp_path))
+    read = sorted(checked.splits["train"] + checked.splits["val"], key=lambda s: s.path)
+    assert checked.classes == classes
+    for ours, theirs in zip(read, samples, strict=True):
+        for a, b in zip(ours.labels, theirs.labels, strict=True):
+            assert (a.name, a.box) == (b.name, pytest.approx(b.box, abs=1e-3))
+            assert not masks or a.segmentation[0] == pytest.approx(b.segmentation[0], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "named"),
+    [
+        ("labels.csv", "filename,xmin", "CSV"),
+        ("annotations.xml", "<annotations><image/></annotations>", "CVAT XML"),
+        ("via.json", '{"a.jpg1": {"regions": [{"shape_attributes": {}}]}}', "VIA"),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, name, content, named):
+    write_images(tmp_path, TRAIN)
+    write(tmp_path / name, content)
+    assert re.search(f"{name} is {named}.*(?i:export).*COCO", refusal(tmp_path))
+
+
+def test_a_cvat_rotation_gives_the_turned_boxs_extent(tmp_path):
+    def edit(document):
+        document["annotations"][0].update(bbox=[6.5, 1.5, 20, 27], attributes={"rotation": 90.0})
+
+    assert_read(write_coco(tmp_path, edit), "rotation")
+
+
+def test_voc_with_sizes_for_corners(tmp_path):
+    write_voc(tmp_path)
+    for index in TRAIN:
+        sized = [(n, [x0, y0, x1 - x0, y1 - y0]) for n, (x0, y0, x1, y1) in objects_of(index)]
+        write(tmp_path / f"Annotations/p{index}.xml", voc_xml(index, sized))
+    assert "xmax and ymax hold the width and height" in refusal(tmp_path)
+
+
+def test_encodings_and_sidecars(tmp_path):
+    xml = '<?xml version="1.0" encoding="GB2312"?>' + voc_xml(1).replace("Left", "图片")
+    write(write_voc(tmp_path / "a") / "Annotations/p1.xml", xml.encode("gb2312"))
+    write(tmp_path / "a/ImageSets/Main/val.txt", "p4\r\np5".encode("utf-16"))
+    assert_read(tmp_path / "a")
+    for split, indices in SPLITS.items():
+        write_images(tmp_path / "b" / split, indices)
+        write_xml(tmp_path / "b" / split, indices)
+    write(tmp_path / "b/train/p0.jpg.aux.xml", "<PAMDataset/>")
+    assert_read(tmp_path / "b")
+
+
+def test_crowds_are_counted_apart_or_taken_as_objects(tmp_path, capsys):
+    write_coco(tmp_path, lambda document: document["annotations"][0].update(iscrowd=1))
+    for extra, objects in (([], 7), (["DATASETS.CROWDS_AS_OBJECTS", "True"], 8)):
+        assert main(["check", str(tmp_path), "--json", *extra]) == 0
+        report = json.loads(capsys.readouterr().out)
+        assert report["splits"]["train"]["objects"] == objects
+        assert bool(re.search(r"iscrowd.*\(1\)", str(report["warnings"]))) == (objects == 7)
+
+
+def test_a_copy_in_validation_is_reported(tmp_path):
+    shutil.copy(write_coco(tmp_path) / "images/p1.jpg", tmp_path / "images/p5.jpg")
+    assert_read(tmp_path, "p5.jpg is a copy of .*p1.jpg")
+
+
+def test_the_holdout_keeps_copies_together_and_classes_in_training_but_not_for_old_runs(tmp_path):
+    document = coco_document(range(10))
+    document["categories"].append({"id": 3, "name": "rare"})
+    document["annotations"][0]["category_id"] = 3
+    write(tmp_path / "labels.json", document)
+    write_images(tmp_path, range(10))
+    for index in (3, 5, 7):
+        shutil.copy(tmp_path / f"p{index - 1}.jpg", tmp_path / f"p{index}.jpg")
+
+    def held(cfg):
+        return {record["image_id"] for record in DatasetCatalog.get(cfg.DATASETS.TEST[0])}
+
+    for seed in range(8):
+        cfg = prepared(tmp_path, SPLIT_SEED=seed)
+        assert held(cfg) and 0 not in held(cfg)
+        assert all((index in held(cfg)) == (index - 1 in held(cfg)) for index in (3, 5, 7))
+        settings = as_builtins(cfg)
+        del settings["DATASETS"]["CAREFUL_HOLDOUT"]
+        prepare_data(old := stored_config(settings))
+        order = sorted(range(10), key=lambda i: random.Random(f"{seed} 'p{i}'").random())
+        assert held(old) == set(order[:2])
