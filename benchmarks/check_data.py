@@ -9,6 +9,7 @@ import json
 import os
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,24 @@ def write_set(root: Path, count: int) -> None:
         (root / f"{split}.json").write_text(json.dumps(document))
 
 
+def as_yolo(root: Path) -> None:
+    for split in ("train", "val"):
+        document, rows = json.loads((root / f"{split}.json").read_text()), defaultdict(str)
+        (root / f"{split}.json").unlink()
+        for entry in document["annotations"]:
+            points = (np.reshape(entry["segmentation"], (-1, 2)) / (WIDTH, HEIGHT)).round(6)
+            rows[entry["image_id"]] += (
+                " ".join(map(str, [entry["category_id"], *points.flat])) + "\n"
+            )
+        for kind in ("images", "labels"):
+            (root / kind / split).mkdir(parents=True)
+        for index, text in rows.items():
+            (root / f"images/{index}.jpg").rename(root / f"images/{split}/{index}.jpg")
+            (root / f"labels/{split}/{index}.txt").write_text(text)
+    names = [category["name"] for category in document["categories"]]
+    (root / "data.yaml").write_text(f"train: images/train\nval: images/val\nnames: {names}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, nargs="+", default=[1000, 10000])
@@ -70,13 +89,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             write_set(Path(folder), count)
             size = sum(path.stat().st_size for path in Path(folder, "images").iterdir()) / count
-            start = time.perf_counter()
-            report = check_folder(folder, masks=True)
-            seconds = time.perf_counter() - start
-        print(
-            f"{sum(report.images.values())} images of {size / 1000:.0f} kB: {seconds:.1f} s, "
-            f"{1000 * seconds / count:.2f} ms an image"
-        )
+            for name in ("COCO", "YOLO"):
+                if name == "YOLO":
+                    as_yolo(Path(folder))
+                start = time.perf_counter()
+                images = sum(check_folder(folder, masks=True).images.values())
+                seconds = time.perf_counter() - start
+                print(f"{name}, {images} images of {size / 1000:.0f} kB: {seconds:.1f} s")
 
 
 if __name__ == "__main__":

@@ -121,6 +121,8 @@ def add_keys(cfg: CfgNode) -> None:
     data.EVAL_SPLIT = "val"
     # Class names in the order of the model's outputs. Filled from the data.
     data.CLASSES = []
+    # A hash of the images, by which scoring knows this data in another place. Filled from them.
+    data.DIGEST = ""
     # With MODEL.KEYPOINT_ON, the keypoints' names in order. Filled from the data.
     data.KEYPOINTS = []
 

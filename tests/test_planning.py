@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from detectron2.config import get_cfg
@@ -80,7 +81,7 @@ def test_little_time_shrinks_the_images_but_not_the_objects_to_nothing(tmp_path)
 @pytest.mark.parametrize(("box", "ratio"), [((24, 120), 4.0), ((120, 24), 0.25), ((54, 54), 1.0)])
 def test_anchors_span_the_objects(tmp_path, box, ratio):
     anchors = planned(write_set(tmp_path, box=box)).cfg.MODEL.ANCHOR_GENERATOR
-    assert anchors.SIZES[0][0] < 36 < anchors.SIZES[1][0] and len(anchors.SIZES) == 5
+    assert np.ravel(anchors.SIZES) == pytest.approx([18, 36, 72, 144, 288], rel=0.02)
     assert set(anchors.ASPECT_RATIOS[0]) == {0.5, 1.0, 2.0, ratio}
 
 

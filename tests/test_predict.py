@@ -115,3 +115,12 @@ def test_names_that_no_font_has_are_told_apart():
         pictures.append(np.array(picture).max(axis=2) < 99)
         found.pred_classes += 1
     assert not np.array_equal(*pictures)
+
+
+def test_a_picture_never_replaces_the_datasets_clean_copy(trained, scenes, tmp_path):
+    source = shutil.copytree(
+        scenes / "images", tmp_path / "in/dataset/images", ignore=lambda _, names: names[1:]
+    )
+    predict_files(trained, [tmp_path / "in"], tmp_path / "out", 0, labels="coco")
+    (image,) = source.iterdir()
+    assert (tmp_path / "out/dataset/images" / image.name).read_bytes() == image.read_bytes()

@@ -153,3 +153,12 @@ def test_the_best_model_is_merged_too_and_named_last(trained, scenes, tmp_path, 
         assert load(tmp_path / merged / "model.pth")["model"][key].equal(
             load(tmp_path / f"{checkpoint}.pth")["model"][key]
         )
+
+
+def test_the_runs_own_data_keeps_its_holdout_after_a_move(scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    (data / "val.json").unlink()
+    run = repadapter_d2.train(CONFIG, data, tmp_path / "run", TINY | {"SOLVER.MAX_ITER": 1})
+    run.evaluate(data.rename(tmp_path / "moved"), tmp_path / "moved/report")
+    assert json.loads((tmp_path / "moved/report/scores.json").read_text())["images"] == 5
+    assert main(["check", str(tmp_path / "moved")]) == 0

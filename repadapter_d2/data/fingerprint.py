@@ -50,9 +50,12 @@ class Fingerprint:
 
     def size(self, share: float) -> float:
         """The size that this share of the objects falls below."""
-        order = self.sizes.argsort()
+        return self.quantile(self.sizes, share)
+
+    def quantile(self, values: np.ndarray, share: float) -> float:
+        order = values.argsort()
         return float(
-            np.interp(share, self.weights[order].cumsum() / self.weights.sum(), self.sizes[order])
+            np.interp(share, self.weights[order].cumsum() / self.weights.sum(), values[order])
         )
 
 

@@ -1,6 +1,7 @@
 """The user's own folder: find its splits, and check them."""
 
 import dataclasses
+import hashlib
 from pathlib import Path
 
 from detectron2.config import CfgNode
@@ -40,10 +41,14 @@ def check_own(cfg: CfgNode, training: bool = True, whole: bool = False) -> Check
     if only_scoring and scored == "val" and not sources and whole:
         for split in ("test", "train"):
             if found := own_sources(data, [split], needs.keypoints):
-                logger.info(
-                    f"{place} has no validation split, so all of {found[split].labels} is scored."
+                checked = check_sources({"val": found[split]}, needs)
+                if digest(checked) == data.DIGEST:  # The run's own data, in another place.
+                    break
+                logger.warning(
+                    f"{place} has no validation split, so all of {found[split].labels} is scored, "
+                    "with any images that the model was trained on."
                 )
-                return check_sources({"val": found[split]}, needs)
+                return checked
     if scored == "test" and "test" not in sources:
         raise UserError(f"DATASETS.EVAL_SPLIT is 'test', but there is no test split in {place}.")
     if only_scoring and sources:
@@ -53,9 +58,16 @@ def check_own(cfg: CfgNode, training: bool = True, whole: bool = False) -> Check
         raise UserError(
             f"Found no COCO, VOC, YOLO or LabelMe training labels in {place}. {LAYOUTS}"
         )
-    return check_own_data(
-        sources, needs, Holdout(data.HOLDOUT, data.SPLIT_SEED, data.CAREFUL_HOLDOUT)
-    )
+    holdout = Holdout(data.HOLDOUT, data.SPLIT_SEED, data.CAREFUL_HOLDOUT)
+    checked = check_own_data(sources, needs, holdout)
+    data.DIGEST = digest(checked)
+    return checked
+
+
+def digest(checked: Checked) -> str:
+    """Of all its images' pixels."""
+    images = sorted(sample.digest for split in checked.splits.values() for sample in split)
+    return "sha256:" + hashlib.sha256(b"".join(images)).hexdigest()[:16]
 
 
 def own_sources(data: CfgNode, splits: list[str], keypoints: bool) -> dict[str, Source]:

@@ -9,6 +9,7 @@ import traceback
 from typing import Any
 
 from detectron2.data import DatasetCatalog
+from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
 from ..config import default_config, derived, flatten
@@ -29,9 +30,12 @@ INNOCENT = ("DATASETS.", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.DEVICE", "SEED", 
 def timed(plan: Plan, given: dict[str, Any]) -> Pace:
     """The slowest rank's pace."""
     # A trained RPN gives more positives, which cost the mask head's time. A lower bar does too.
-    eager = {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.25]} if plan.cfg.MODEL.MASK_ON else {}
+    model = plan.cfg.MODEL
+    is_plain = model.ROI_HEADS.IOU_THRESHOLDS == [0.5] and model.ROI_HEADS.NAME != "CascadeROIHeads"
+    eager = {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.25]} if model.MASK_ON and is_plain else {}
     plan = dataclasses.replace(plan, cfg=derived(plan.cfg, eager))
-    return Pace(*map(max, zip(*all_gather(rehearse(plan, given, steps=12)), strict=True)))
+    steps = 24 if plan.cfg.INPUT.SCALE_JITTER else 12  # Each new shape is slow once.
+    return Pace(*map(max, zip(*all_gather(rehearse(plan, given, steps)), strict=True)))
 
 
 def rehearse(plan: Plan, given: dict[str, Any], steps: int = 1) -> Pace:
@@ -47,6 +51,10 @@ def rehearse(plan: Plan, given: dict[str, Any], steps: int = 1) -> Pace:
         cause, trace = f"{type(error).__name__}: {error}", traceback.format_exc()
         # A switch can cure a fault too, by leaving its part out. So keys that the error names lead.
         likely = sorted(undone, key=lambda key: -evidence(key, now[key], cause, trace))
+        if comm.get_world_size() > 1:  # Other ranks may be waiting in the step, so no second try.
+            if not likely or evidence(likely[0], now[likely[0]], cause, trace) < 4:
+                raise
+            raise UserError(f"A trial step fails, it seems for {likely[0]}. {cause}") from error
         for keys in [*([key] for key in likely), [k for k in likely if ".RESNETS." not in k]]:
             try:
                 trial(plan, {key: undone[key] for key in keys})
@@ -92,4 +100,4 @@ def trial(plan: Plan, changes: dict[str, Any], steps: int = 1) -> Pace:
                 evaluator.process([record], [{"instances": found}])
             times.append((time.perf_counter() - started) * tiles)
     # The first steps are slow, while memory is claimed and kernels are chosen.
-    return Pace(statistics.mean(seconds[steps // 4 :]), statistics.median(times), building)
+    return Pace(statistics.mean(seconds[steps // 3 :]), statistics.median(times), building)

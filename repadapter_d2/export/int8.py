@@ -1,5 +1,6 @@
 """ONNX with 8-bit convolutions, calibrated on the run's data and scored before and after."""
 
+import logging
 import statistics
 import tempfile
 import time
@@ -20,7 +21,7 @@ from ..evaluation import score
 from ..evaluation.scores import headline
 from ..evaluation.spotting import Spotter, with_box_masks
 from ..files import write_json
-from ..logs import logger, muted
+from ..logs import attached, logger, muted
 from .onnx import open_session, verified_graph, write_graph
 
 IMAGES = 32
@@ -93,7 +94,11 @@ def quantised(graph: bytes, inputs: Iterator[dict[str, np.ndarray]]) -> bytes:
         for n in loaded.graph.node
         if n.op_type in kinds and ("/backbone/" in n.name or "/rpn_head/conv" in n.name)
     ]
-    with tempfile.TemporaryDirectory() as scratch:
+    # It logs to the root logger, which Python would set up for good if that had no handler.
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        attached(logging.NullHandler(), logging.getLogger()),
+    ):
         source, target = Path(scratch, "float32.onnx"), Path(scratch, "int8.onnx")
         source.write_bytes(graph)
         quantization.quantize_static(

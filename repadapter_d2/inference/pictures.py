@@ -47,7 +47,9 @@ def predict_files(
     predictor = Predictor(source, device, tile)
     threshold = predictor.threshold if threshold is None else threshold
     results, samples, stems, done = [], [], set[str](), 0
+    unwritten = []
     for number, (name, path) in enumerate(tqdm(files.items(), "Predicting", unit="file"), 1):
+        before = done
         try:
             if path.suffix.lower() in VIDEO_SUFFIXES:
                 predict_video(predictor, path, output / name, threshold, pictures)
@@ -72,11 +74,16 @@ def predict_files(
                 )
         except (UserError, OSError, ValueError) as error:
             logger.warning(f"{path} is left unfinished. {error}")
+            unwritten += [error] * (done > before)
     if not done:
         raise UserError("None of the files could be read.")
     write_json(output / "results.json", results)
     if samples:
         FORMATS[str(labels)].write(output / "dataset", samples, predictor.classes)
+    if unwritten:
+        raise UserError(
+            f"results.json is whole, but {len(unwritten)} pictures failed. {unwritten[0]}"
+        )
     logger.info(f"Wrote the results for {done} files to {output}, at a threshold of {threshold:g}.")
     return results
 
@@ -108,6 +115,8 @@ def output_names(images: Iterable[str | Path]) -> dict[Path, Path]:
             own = path.relative_to(given) if given.is_dir() else Path(path.name)
             known, is_video = own.suffix.lower() in SUFFIXES, own.suffix.lower() in VIDEO_SUFFIXES
             suffix = ".mp4" if is_video else own.suffix if known else ".png"
+            if own.parts[0].casefold() == "dataset":  # Where --labels puts its clean copies.
+                own = Path("pictures", own)
             files[free_name(own.with_suffix("") if known else own, suffix, taken)] = path
     if others:
         kinds = ", ".join(f"{count} {suffix or 'other'}" for suffix, count in others.most_common(5))

@@ -72,7 +72,9 @@ class Budget:
         scoring = images * pace.image / comm.get_world_size()
         saving = 4 * pace.building + cfg.TEST.PRECISE_BN.NUM_ITER * pace.step / 4
         stops = int(min(max(0.06 * seconds / (saving + scoring), 1), 10))
-        steps = int(min(most, (seconds - stops * (saving + scoring)) / pace.step))
+        steps = int(min(most, max(seconds - stops * (saving + scoring), seconds / 2) / pace.step))
+        if saving + scoring > seconds / 2:
+            logger.warning(f"Validating takes {scoring:.0f} s, so the run will exceed its minutes.")
         periods = dict.fromkeys(
             ["SOLVER.CHECKPOINT_PERIOD", "TEST.EVAL_PERIOD"], -(-steps // stops)
         )
@@ -80,7 +82,7 @@ class Budget:
         if periods.keys() & {*recipe.given}:
             costs = ((saving, cfg.SOLVER.CHECKPOINT_PERIOD), (scoring, cfg.TEST.EVAL_PERIOD))
             step = pace.step + sum(cost / period for cost, period in costs if period)
-            steps = int(min(most, (seconds - (saving + scoring) / 2) / step))
+            steps = int(min(most, max(seconds - (saving + scoring) / 2, seconds / 2) / step))
         if steps < 50:
             logger.warning(f"{self.minutes:g} minutes are too few to learn in. Raise --minutes.")
         cfg.SOLVER.MAX_ITER = steps = max(steps, 1)

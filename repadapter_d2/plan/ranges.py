@@ -32,7 +32,7 @@ RANGES = {
         "0 or more and below 1",
         lambda x: 0 <= x < 1,
     ),
-    "FRACTION|GAMMA|NMS_THRESH(_TEST)?": ("above 0 and at most 1", lambda x: 0 < x <= 1),
+    "FRACTION|SOLVER.GAMMA|NMS_THRESH(_TEST)?": ("above 0 and at most 1", lambda x: 0 < x <= 1),
     "THRESHOLDS|IOUS|WARMUP_FACTOR": ("from 0 to 1", lambda x: 0 <= x <= 1),
     "BASE_LR|STD|SIZES|RATIOS|CROP.SIZE|_DIM|CHANNELS|GROUPS?|RESOLUTION|PER_IMAGE|TOPK_(TRAIN|TEST)"
     "|REG_WEIGHTS|CLIP_VALUE|NORM_TYPE|BACKBONE_LR_FACTOR|ACCUMULATE": (

@@ -133,9 +133,9 @@ class Recipe:
         if self.keeps_anchors:
             self.reasons["Anchors"] = "as the weights were trained with"
             return
-        low = float(np.clip(data.size(0.05) * size / 1.5, 8, 32))
+        low = float(np.clip(data.size(0.25) * size / 2, 12, 32))
         sides = np.geomspace(low, max(16 * low, data.size(0.98) * size), 5).round().astype(int)
-        flat, tall = np.quantile(data.aspects, [0.1, 0.9])
+        flat, tall = (data.quantile(data.aspects, share) for share in (0.1, 0.9))
         ratios = [0.25] * bool(flat < 1 / 3) + [0.5, 1.0, 2.0] + [4.0] * bool(tall > 3)
         anchors = {"SIZES": sides[:, None].tolist(), "ASPECT_RATIOS": [ratios]}
         why = f"{sides[0]} to {sides[-1]} px, in {len(ratios)} shapes, to span the objects"
@@ -152,12 +152,10 @@ class Recipe:
         self.suggest(caps, "Caps", why)
 
     def choose_jitter(self, epochs: float) -> None:
-        strength = 0.2 if epochs >= 10 else 0.0
-        why = "scale and colour, as" if strength else "none, as only"
+        strength = 0.2 if epochs >= 20 else 0.0
+        why = "scale and colour" if strength else "none"
         jitter = {"INPUT.SCALE_JITTER": strength, "INPUT.COLOR_JITTER": strength}
-        self.suggest(
-            jitter, "Jitter", f"{why} about {epochs:.0f} passes over the images are planned"
-        )
+        self.suggest(jitter, "Jitter", f"{why}, for about {epochs:.1f} passes over the images")
 
     def explain(self) -> None:
         lines = [f"  {topic + ':':9}{reason}" for topic, reason in self.reasons.items()]

@@ -58,7 +58,8 @@ def load_config(
         defaults = own | defaults
         cfg = apply(from_recipe({}, defaults, True), "The config", own, defaults)
     changes: dict[str, Any] = {} if data is None else {"DATASETS.DIR": data}
-    if data and cfg.DATASETS.DIR and Path(cfg.DATASETS.DIR).resolve() != Path(data).resolve():
+    folders = {Path(each).expanduser().resolve() for each in (data, cfg.DATASETS.DIR) if each}
+    if len(folders) > 1:
         changes |= {key: defaults[key] for key in OF_ONE_DATASET}
     changes |= dict(zip(overrides[::2], overrides[1::2], strict=True))
     return apply(cfg, "The command line", changes, defaults)

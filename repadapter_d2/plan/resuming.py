@@ -34,7 +34,7 @@ FIXED = (
 FREE = (
     *("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.TRANSFER.REP_ADAPTER.FUSE"),
     *("SOLVER.CHECKPOINT_PERIOD", "SOLVER.KEEP_CHECKPOINTS", "TEST.EVAL_PERIOD"),
-    *("DATALOADER.NUM_WORKERS", "MODEL.CPU_KERNELS", "SOLVER.PATIENCE"),
+    *("DATALOADER.NUM_WORKERS", "MODEL.CPU_KERNELS", "SOLVER.PATIENCE", "DATASETS.DIGEST"),
 )
 #: A packaged config's name states these, so to choose another file is to change them.
 NAMED = (
@@ -90,10 +90,12 @@ def inherit(cfg: CfgNode, saved: CfgNode, given: Collection[str]) -> None:
     length = ("EPOCHS", "MIN_ITER")
     if any(f"SOLVER.{key}" in given and solver[key] != saved.SOLVER[key] for key in length):
         kept.add("SOLVER.MAX_ITER")
+    elif solver.MAX_ITER == 0:  # It was resolved when the run began, maybe by --minutes.
+        kept.discard("SOLVER.MAX_ITER")
     if cfg.SEED < 0:
         kept.discard("SEED")
     for key, value in flatten(saved.clone()):
-        if key not in kept or key == "DATASETS.CLASSES":
+        if key not in kept or key in ("DATASETS.CLASSES", "DATASETS.DIGEST"):
             assign(cfg, key, value)
 
 

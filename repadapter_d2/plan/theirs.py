@@ -14,7 +14,13 @@ from .decide import starting_weights
 from .request import UNDECIDED, load_config
 
 #: Of this package's keys, those that work under any trainer, or that it fills in.
-HEEDED = ("MODEL.TRANSFER.", "MODEL.WEIGHTS_", "DATASETS.CLASSES", "DATASETS.KEYPOINTS")
+HEEDED = (
+    "MODEL.TRANSFER.",
+    "MODEL.WEIGHTS_",
+    "DATASETS.CLASSES",
+    "DATASETS.DIGEST",
+    "DATASETS.KEYPOINTS",
+)
 UNHEEDED = ("LR_FACTOR", "ALTERNATE", "PENALTY", "FILTER_NORM")
 
 

@@ -62,6 +62,6 @@ def stock_settings(cfg: CfgNode, weights: Path | str = "") -> dict[str, Any]:
     kept = {"VERSION": 2}
     for key, value in flatten(as_builtins(derived(cfg, plain))):
         differs = value != stock[key] if key in stock else key not in ours
-        if differs and key.startswith(("MODEL.", "INPUT.", "TEST.DETECTIONS_PER_IMAGE")):
+        if differs and key.startswith(("MODEL.", "INPUT.", "TEST.DETECTIONS_", "TEST.KEYPOINT_")):
             kept[key] = value
     return as_builtins(derived(CfgNode(), kept))

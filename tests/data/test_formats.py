@@ -366,3 +366,9 @@ def test_the_holdout_keeps_copies_together_and_classes_in_training_but_not_for_o
         prepare_data(old := stored_config(settings))
         order = sorted(range(10), key=lambda i: random.Random(f"{seed} 'p{i}'").random())
         assert held(old) == set(order[:2])
+
+
+def test_a_yaml_may_list_a_neighbouring_set(tmp_path):
+    write_yolo(tmp_path / "a", {"train": ["images/train", "../b/images/train"]})
+    write_yolo(tmp_path / "b")
+    assert check_folder(tmp_path / "a", False).images["train"] == 8

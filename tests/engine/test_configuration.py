@@ -6,6 +6,7 @@ from repadapter_d2 import UserError
 from repadapter_d2.config import default_config, flatten
 from repadapter_d2.engine import load_config
 from repadapter_d2.plan import machine
+from repadapter_d2.plan.ranges import check_ranges
 from repadapter_d2.plan.request import given_keys
 from repadapter_d2.plan.resuming import inherit
 
@@ -139,3 +140,10 @@ def test_inheriting_a_runs_data_keeps_typed_keys():
     cfg = load_config(CONFIG, ["DATASETS.EVAL_SPLIT", "test"])
     inherit(cfg, load_config(CONFIG, data="/old"), given_keys(cfg))
     assert (cfg.DATASETS.DIR, cfg.DATASETS.EVAL_SPLIT) == ("/old", "test")
+
+
+def test_a_length_that_minutes_chose_stays_on_resume_and_a_focal_gamma_is_no_share():
+    cfg = load_config(CONFIG, ["SOLVER.MAX_ITER", 0, "MODEL.RETINANET.FOCAL_LOSS_GAMMA", 3])
+    inherit(cfg, load_config(CONFIG, ["SOLVER.MAX_ITER", 77]), given_keys(cfg))
+    check_ranges(cfg)
+    assert cfg.SOLVER.MAX_ITER == 77

@@ -56,9 +56,12 @@ def assert_same_runs(folder):
     assert Checkpoint.load(folder / "parts/model_final.pth").hooks == {"Stop": {"count": 7}}
 
 
-@pytest.mark.parametrize("sampler", ["TrainingSampler", "RepeatFactorTrainingSampler"])
-def test_bit_for_bit_with_any_workers(scenes, tmp_path, sampler):
-    options = {"DATALOADER.SAMPLER_TRAIN": sampler, "DATALOADER.REPEAT_THRESHOLD": 0.9}
+def test_bit_for_bit_with_any_workers(scenes, tmp_path):
+    options = {
+        "DATALOADER.SAMPLER_TRAIN": "RepeatFactorTrainingSampler",
+        "SOLVER.OPTIMIZER": "Muon",
+    }
+    options |= {"DATALOADER.REPEAT_THRESHOLD": 0.9, "INPUT.QUARTER_TURNS": True}
     whole_and_in_parts(scenes, tmp_path, RANDOM | options)
     assert_same_runs(tmp_path)
 

@@ -51,7 +51,7 @@ def _is_coco(path: Path, if_unreadable: bool) -> bool:
         document = read_json(path)
     except ValueError:
         return if_unreadable
-    return isinstance(document, dict) and "images" in document
+    return isinstance(document, dict) and isinstance(document.get("images"), list)
 
 
 def source(labels: Path, split: str, root: Path | None) -> Source:

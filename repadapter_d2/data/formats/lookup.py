@@ -22,7 +22,8 @@ def walk(folder: Path) -> Iterator[Path]:
     for parent, children, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
         is_run = "config.yaml" in files and {"metrics.json", "model.pth", "log.txt"} & set(files)
-        if real in seen or (is_run and Path(parent) != folder):
+        is_report = {"report.html", "scores.json"} <= set(files)
+        if real in seen or ((is_run or is_report) and Path(parent) != folder):
             children.clear()
             continue
         seen.add(real)

@@ -50,7 +50,10 @@ def source(labels: Path, split: str, root: Path | None) -> Source:
     if labels.suffix.lower() in YAML_SUFFIXES:
         about = read_yaml(labels)
         entries = _splits(labels).get(split, [])
-        places = [_resolve(str(entry), labels, str(about.get("path", ""))) for entry in entries]
+        places = [
+            _resolve(str(entry), labels, str(about.get("path", "")), len(entries) > 1)
+            for entry in entries
+        ]
         images = [image for place in places for image in _images(place, labels.parent)]
     elif labels.is_dir():
         # Folders in which nothing is labelled hold previews or spare images, not backgrounds.
@@ -121,7 +124,7 @@ def _splits(path: Path) -> dict[str, list[str]]:
     return found
 
 
-def _resolve(entry: str, file: Path, base: str) -> Path:
+def _resolve(entry: str, file: Path, base: str, several: bool) -> Path:
     """Beside the YAML first, since its paths may be those of another machine or another copy."""
     parts, folder = entry.replace("\\", "/").split("/"), file.parent / base.replace("\\", "/")
     is_foreign = parts[0] in ("", "..") or ":" in parts[0]
@@ -132,6 +135,9 @@ def _resolve(entry: str, file: Path, base: str) -> Path:
     tails = [tail for tail in tails if split_named(tail) or not split_named(entry)]
     guesses = [*(file.parent / tail for tail in tails), folder / "/".join(parts)]
     guesses += [file.parent / folder.name / tail for tail in tails]
+    # Beside the YAML may lie only one of several sets, and a real ../ leads elsewhere on purpose.
+    if several or parts[0] == "..":
+        guesses.insert(0, folder / "/".join(parts))
     if found := next(filter(os.path.exists, guesses), None):
         return Path(os.path.normpath(found))
     raise UserError(f"{file} lists {entry}, which does not exist. Mend or remove that line.")

@@ -74,7 +74,7 @@ def _rows(sample: Sample, names: dict[int, str], findings: Findings) -> list[Row
     except ValueError as error:
         findings.refuse(BAD_FILE, f"{sample.label_file}: {error}")
         return []
-    rows: dict[tuple[float, ...], Row] = {}
+    rows = []
     for place, line in enumerate(lines, 1):
         if not (words := line.split()):
             continue
@@ -87,10 +87,8 @@ def _rows(sample: Sample, names: dict[int, str], findings: Findings) -> list[Row
         except ValueError as error:
             findings.refuse(BAD_ENTRY, f"{sample.label_file}: line {place}: {error}")
             continue
-        row = Row(sample, f"line {place}", names.get(int(index), str(int(index))), values)
-        if rows.setdefault((index, *values), row) is not row:
-            findings.warn("Duplicate rows, read once", f"{sample.label_file}: line {place}")
-    return list(rows.values())
+        rows.append(Row(sample, f"line {place}", names.get(int(index), str(int(index))), values))
+    return rows
 
 
 def _kind(rows: list[Row], about: dict[str, Any]) -> str:

@@ -38,7 +38,7 @@ class Validation(AtCheckpoints):
             named = {f"{task}/{name}": value for name, value in values.items()}
             trainer.storage.put_scalars(**named, smoothing_hint=False)
         # A threshold is a choice, which the test split must not make.
-        if self.outcome and trainer.cfg.DATASETS.EVAL_SPLIT != "test":
+        if self.outcome and not self.outcome.dataset.endswith("_test"):
             checkpoint.threshold = trainer.results["threshold"] = self.outcome.threshold
             self.folder.add(checkpoint)
         # The best step comes again when a run is resumed from it.
