@@ -17,7 +17,7 @@ demo: env
 	$(PYTHON) -m repadapter_d2 demo
 
 test: env
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --numprocesses 2 --dist worksteal
 
 lint: env
 	$(PYTHON) -m ruff check .

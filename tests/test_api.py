@@ -76,19 +76,17 @@ def test_hooks_and_augmentations_are_used_and_see_the_frozen_plan(scenes, tmp_pa
 
     class Watch(HookBase):
         def before_train(self):
-            self.trainer.model.register_forward_pre_hook(
-                lambda model, inputs: sizes.append(
-                    (model.training, inputs[0][0]["image"].shape[1:])
-                )
+            self.trainer.model.backbone.register_forward_pre_hook(
+                lambda backbone, x: sizes.append((backbone.training, x[0].shape[2:]))
             )
 
         def after_step(self):
             seen.append((self.trainer.iter, self.trainer.cfg.is_frozen(), self.trainer.cfg.dump()))
 
-    resize = [T.Resize((40, 72))]
+    resize = [T.Resize((32, 96))]
     repadapter_d2.train(CONFIG, scenes, tmp_path, TINY, augmentations=resize, hooks=[Watch()])
     assert seen == [(step, True, (tmp_path / "config.yaml").read_text()) for step in range(4)]
-    assert set(sizes) == {(True, (40, 72)), (False, (64, 64))}
+    assert set(sizes) == {(True, (32, 96)), (False, (64, 64))}
     with pytest.raises(UserError, match="HookBase"):
         repadapter_d2.train(CONFIG, scenes, tmp_path, TINY, hooks=[Watch])
 

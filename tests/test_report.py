@@ -20,7 +20,7 @@ from repadapter_d2.evaluation.mistakes import find_mistakes
 from repadapter_d2.evaluation.outcome import Outcome
 from repadapter_d2.evaluation.page import write_report
 
-from .support import load
+from .support import CONFIG, TINY, load
 
 
 def outcome_of(images, classes):

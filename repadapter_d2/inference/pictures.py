@@ -1,6 +1,5 @@
 """`repadapter predict`: pictures of the detections, COCO results, and labels to correct."""
 
-import shutil
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,7 +16,7 @@ from ..data.samples import Label, Sample
 from ..drawing import draw_detections
 from ..errors import UserError
 from ..evaluation.spotting import coco_results
-from ..files import require_empty, save_image, write_json
+from ..files import require_empty, save_image, write_atomically, write_json
 from ..logs import logger
 from .single import Predictor
 from .video import VIDEO_SUFFIXES, predict_video
@@ -46,45 +45,45 @@ def predict_files(
     files = output_names(images)
     predictor = Predictor(source, device, tile)
     threshold = predictor.threshold if threshold is None else threshold
-    results, samples, stems, done = [], [], set[str](), 0
-    unwritten = []
+    results, samples, stems, unread, unwritten = [], [], set[str](), 0, []
     for number, (name, path) in enumerate(tqdm(files.items(), "Predicting", unit="file"), 1):
-        before = done
         try:
             if path.suffix.lower() in VIDEO_SUFFIXES:
                 predict_video(predictor, path, output / name, threshold, pictures)
-                done += 1
                 continue
             pixels = predictor.read(path)
-            found = predictor.spot(pixels)
-            for entry in coco_results(found, number):
-                label = predictor.classes[entry["category_id"]]
-                results.append({**entry, "file_name": str(path), "category_name": label})
-            done += 1
-            sure = found[found.scores >= threshold]
+        except (UserError, OSError) as error:
+            logger.warning(f"Skipping {path}. {error}")
+            unread += 1
+            continue
+        found = predictor.spot(pixels)
+        for entry in coco_results(found, number):
+            label = predictor.classes[entry["category_id"]]
+            results.append({**entry, "file_name": str(path), "category_name": label})
+        sure = found[found.scores >= threshold]
+        try:
             if labels:
                 # Each image needs a label file of its own, which is named by its stem.
                 copy = free_name(Path(name.stem), "", stems).name + name.suffix
-                (output / "dataset/images").mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, output / "dataset/images" / copy)
+                write_atomically(output / "dataset/images" / copy, path.read_bytes())
                 samples.append(as_sample(copy, sure, predictor.classes))
             if pictures:
-                save_image(
-                    draw_detections(Image.fromarray(pixels), sure, predictor.classes), output / name
-                )
+                picture = draw_detections(Image.fromarray(pixels), sure, predictor.classes)
+                save_image(picture, output / name)
         except (UserError, OSError, ValueError) as error:
-            logger.warning(f"{path} is left unfinished. {error}")
-            unwritten += [error] * (done > before)
-    if not done:
+            unwritten.append(f"{path}: {error}")
+    if unread == len(files):
         raise UserError("None of the files could be read.")
     write_json(output / "results.json", results)
-    if samples:
-        FORMATS[str(labels)].write(output / "dataset", samples, predictor.classes)
+    if labels and samples:
+        FORMATS[labels].write(output / "dataset", samples, predictor.classes)
     if unwritten:
         raise UserError(
             f"results.json is whole, but {len(unwritten)} pictures failed. {unwritten[0]}"
         )
-    logger.info(f"Wrote the results for {done} files to {output}, at a threshold of {threshold:g}.")
+    logger.info(
+        f"Wrote {len(files) - unread} files' results to {output}, at threshold {threshold:g}."
+    )
     return results
 
 

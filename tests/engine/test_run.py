@@ -182,7 +182,7 @@ def test_further_transfer_keeps_the_function_under_batch_statistics(trained, sta
         assert_close(model.train(mode).backbone(x)["p2"], merged.backbone(x)["p2"], 1e-3)
 
 
-def test_a_new_task_from_merged_starts_other_class_heads_afresh(scenes, trained, tmp_path, capsys):
+def test_a_new_task_from_merged_keeps_the_classes_that_it_shares(scenes, trained, tmp_path, capsys):
     labels = json.loads((scenes / "train.json").read_text())
     for annotation in labels["annotations"]:
         annotation["category_id"] = 1
@@ -194,7 +194,7 @@ def test_a_new_task_from_merged_starts_other_class_heads_afresh(scenes, trained,
     )
     printed = capsys.readouterr().out
     assert "Re-estimated the folded statistics of 53 layers" in printed
-    assert "afresh" in printed
+    assert "Keeping what the weights know of 1 classes: disc" in printed
     assert "FORMAT: RGB" in (tmp_path / "run/merged/config.yaml").read_text()
 
 

@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, as the profiler would, it holds on to the group.
 import torch.multiprocessing as mp
 from fvcore.nn.precise_bn import update_bn_stats
 from torch import nn

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from detectron2.modeling import build_model
@@ -15,24 +17,36 @@ from ..support import assert_close, tiny_config
 def test_a_whole_step_in_bfloat16_is_near_float32(trained, monkeypatch):
     model, cfg = Checkpoint.load(trained / "model_final.pth").detector()
     cfg.MODEL.TRANSFER.REP_ADAPTER.FUSE = True
+    # At 64 px res5's statistics come from eight pixels, and amplify any rounding.
+    cfg.INPUT.MIN_SIZE_TRAIN, cfg.SOLVER.IMS_PER_BATCH = (192,), 4
     fused = build_detector(cfg)
     fused.load_state_dict(model.state_dict())
     prepare_data(cfg)
     with Batches(cfg).stream("training") as batches:
         batch = next(batches)
-    losses = []
+    # Both take float32's proposals, so that the losses differ by rounding and not by sampling.
+    proposals, losses, gradients = [], [], []
+
+    def same_proposals(_, __, output):
+        proposals.append(copy.deepcopy(output[0]))
+        return copy.deepcopy(proposals[0]), output[1]
+
+    fused.proposal_generator.register_forward_hook(same_proposals)
     for dtype in (None, torch.bfloat16):  # Emulated, where the processor lacks it.
         monkeypatch.setattr(solver, "autocast_dtype", lambda _, dtype=dtype: dtype)
         torch.manual_seed(0)
         with EventStorage():
             losses.append(solver.Solver(cfg, fused).backward(fused, batch))
+        gradients.append(torch.cat([p.grad.flatten() for p in fused.roi_heads.parameters()]))
     assert all(loss.dtype == torch.float32 for loss in losses[1].values())
-    assert sum(losses[1].values()).item() == pytest.approx(sum(losses[0].values()).item(), rel=0.3)
+    assert sum(losses[1].values()).item() == pytest.approx(sum(losses[0].values()).item(), rel=0.03)
+    assert torch.cosine_similarity(*gradients, 0) > 0.98
     assert all(p.grad.isfinite().all() for p in fused.parameters() if p.requires_grad)
 
 
 def test_the_fast_detector_has_the_stock_ones_losses_and_gradients(scenes):
     cfg = tiny_config(scenes, "unused", {"MODEL.TRANSFER.METHOD": "finetune"})
+    cfg.MODEL.ROI_BOX_HEAD.update(IOU_TARGET=False, GIOU_WEIGHT=0.0)  # The stock losses
     starting_weights(cfg)
     prepare_data(cfg)
     ours, stock = build_detector(cfg), build_model(cfg)

@@ -39,15 +39,15 @@ class Validation(AtCheckpoints):
             trainer.storage.put_scalars(**named, smoothing_hint=False)
         # A threshold is a choice, which the test split must not make.
         if self.outcome and not self.outcome.dataset.endswith("_test"):
-            checkpoint.threshold = trainer.results["threshold"] = self.outcome.threshold
-            self.folder.add(checkpoint)
-        # The best step comes again when a run is resumed from it.
-        if scores and (
-            self.best is None or headline(scores) > self.best or checkpoint.step == self.best_step
-        ):
+            threshold = trainer.results["threshold"] = self.outcome.threshold
+            if checkpoint.threshold != threshold:
+                checkpoint.threshold = threshold
+                self.folder.add(checkpoint)
+        if scores and (self.best is None or headline(scores) > self.best):
             self.best, self.best_step = headline(scores), checkpoint.step
+            dataclasses.replace(checkpoint, score=self.best).save(self.folder.best)
+        if checkpoint.step == self.best_step:  # Also on a resume, if merging was cut short.
             trainer.saved = dataclasses.replace(checkpoint, score=self.best)
-            trainer.saved.save(self.folder.best)
         stale = bool(scores) and 0 < self.patience * self.period <= checkpoint.step - self.best_step
         if not is_last and all_gather(stale)[0]:
             logger.info(f"Stopping early: AP has not risen since step {self.best_step}.")
