@@ -78,8 +78,11 @@ def trial(plan: Plan, changes: dict[str, Any], steps: int = 1) -> Pace:
     trainer = Trainer(dataclasses.replace(plan, cfg=cfg, checkpoint=copy.deepcopy(plan.checkpoint)))
     building = time.perf_counter() - started
     with trainer.data.stream("training") as trainer.batches, EventStorage() as trainer.storage:
-        for _ in range(steps):
+        for step in range(steps):
             trainer.run_step()
+            # Slow steps need few samples, and would use up the time that they are to measure.
+            if step >= 3 and max(all_gather(time.perf_counter() - started)) > 30:
+                break
     # Workers hide the loading from a GPU. On a CPU they take their time from training.
     hidden = cfg.MODEL.DEVICE != "cpu" and plan.cfg.DATALOADER.NUM_WORKERS > 0
     whole, data = (trainer.storage.history(name).values() for name in ("time", "data_time"))
@@ -99,5 +102,8 @@ def trial(plan: Plan, changes: dict[str, Any], steps: int = 1) -> Pace:
             if evaluator and not tile:
                 evaluator.process([record], [{"instances": found}])
             times.append((time.perf_counter() - started) * tiles)
-    # The first steps are slow, while memory is claimed and kernels are chosen.
-    return Pace(statistics.mean(seconds[steps // 3 :]), statistics.median(times), building)
+    # The first steps are slow, while memory is claimed and kernels are chosen. Even the later ones
+    # of a trial take about a tenth longer than those of a whole run.
+    return Pace(
+        0.92 * statistics.mean(seconds[len(seconds) // 3 :]), statistics.median(times), building
+    )

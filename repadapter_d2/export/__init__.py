@@ -22,6 +22,7 @@ from .merged import write_merged
 from .onnx import write_onnx
 from .torchscript import write_torchscript
 from .torchvision import write_torchvision
+from .traceable import quiet_tracer
 
 __all__ = ["merged_file", "write_export", "write_merged"]
 from ..logs import logger
@@ -38,7 +39,8 @@ def write_export(kind: str, model: Any, cfg: CfgNode, image: Tensor, folder: Pat
     """Write one format into `folder`, after checking it against the model on `image`."""
     if kind not in WRITERS:
         raise UserError(f"There is no format {kind!r}; choose from {', '.join(WRITERS)}.")
-    error = WRITERS[kind](model, cfg, image, folder)
+    with quiet_tracer():
+        error = WRITERS[kind](model, cfg, image, folder)
     measure = "boxes to {:.1e} px" if kind in ("torchscript", "onnx") else "features to {:.1e}"
     logger.info(f"The export matches the trained model's {measure.format(error)}.")
     return folder

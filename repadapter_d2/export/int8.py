@@ -23,6 +23,7 @@ from ..evaluation.spotting import Spotter, with_box_masks
 from ..files import write_json
 from ..logs import attached, logger, muted
 from .onnx import open_session, verified_graph, write_graph
+from .traceable import quiet_tracer
 
 IMAGES = 32
 
@@ -47,6 +48,7 @@ class OnnxSpotter(Spotter):
         return with_box_masks(found[found.pred_boxes.nonempty()])
 
 
+@quiet_tracer()
 def write_int8(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> None:
     """`cfg` has its data ready."""
     graphs = {"float32": verified_graph(model, cfg, image)[0]}

@@ -1,5 +1,8 @@
 """The detector as a function of tensors, for the formats that are traced."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -49,6 +52,14 @@ class TensorDetector(nn.Module):
         channel = found.pred_classes * int(heads.mask_head.predictor.out_channels > 1)
         rows = torch.arange(channel.shape[0], device=channel.device)
         return *outputs, logits[rows, channel].sigmoid()
+
+
+@contextlib.contextmanager
+def quiet_tracer() -> Iterator[None]:
+    """It warns of what might not hold at other sizes, which `compare` then tries."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        yield
 
 
 def tensor_detector(model: Any, cfg: CfgNode, image: Tensor) -> TensorDetector:
