@@ -102,6 +102,8 @@ def inherit(cfg: CfgNode, saved: CfgNode, given: Collection[str]) -> None:
 def compare_with_saved(cfg: CfgNode, saved: CfgNode, only: tuple[str, ...] = ("",)) -> None:
     """Refuse a change of model, and report other changes, among keys that start like `only`."""
     before, now = (dict(flatten(as_builtins(node))) for node in (saved, cfg))
+    if cfg.DATASETS.DIR:  # The names of its splits are made up, and vary between releases.
+        del before["DATASETS.TRAIN"], before["DATASETS.TEST"]
     changed = {
         key: f"{key}: {value!r} -> {now[key]!r}"
         for key, value in before.items()

@@ -51,12 +51,13 @@ def test_it_is_scored_by_the_command_that_began_it(old, scenes, weights, capsys)
 
 
 @pytest.mark.parametrize("by", ["the first command", "its config"])
-def test_it_resumes(old, scenes, by):
+def test_it_resumes(old, scenes, by, capsys):
     folder, model = old
     saved = ["train", "--config-file", str(folder / "config.yaml")]
     assert (
         main([*(saved if by == "its config" else first_command(scenes, folder)), "--resume"]) == 0
     )
+    assert "config differs" not in capsys.readouterr().out
     final = Checkpoint.load(folder / "model_final.pth")
     solver = final.cfg.SOLVER
     assert (final.step, solver.OPTIMIZER, solver.BASE_LR) == (4, "AdamW", 0.001)
