@@ -44,8 +44,10 @@ class Mapper(DatasetMapper):
         return {**settings, "tile": cfg.INPUT.TILE, "pixel_range": cfg.INPUT.PIXEL_RANGE}
 
     def __call__(self, record: Record) -> Record:
-        path = PathManager.get_local_path(record["file_name"])
-        pixels, record = self.crops(path, record) if self.crops else (self.read(record), record)
+        if self.crops:
+            pixels, record = self.crops(PathManager.get_local_path(record["file_name"]), record)
+        else:
+            pixels = self.read(record)
         return self.from_pixels(pixels, copy.deepcopy(record))
 
     def read(self, record: Record) -> np.ndarray:

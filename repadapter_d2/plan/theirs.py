@@ -26,8 +26,7 @@ UNHEEDED = ("LR_FACTOR", "ALTERNATE", "PENALTY", "FILTER_NORM")
 
 def plan_start(cfg: CfgNode) -> tuple[CfgNode, Weights | None]:
     """The opened MODEL.WEIGHTS, and `cfg` with their preprocessing and our builder."""
-    if "TRANSFER" not in cfg.MODEL:
-        raise UserError("Call add_repadapter_config(cfg) first, before merging your config file.")
+    require_our_keys(cfg)
     request = load_config(cfg)
     check_resnet(request)
     weights = starting_weights(request)
@@ -40,6 +39,11 @@ def plan_start(cfg: CfgNode) -> tuple[CfgNode, Weights | None]:
     planned = derived(cfg, changes)
     warn_of_ignored_keys(planned, heeded="MODEL.TRANSFER.FILTER_NORM")
     return planned, weights
+
+
+def require_our_keys(cfg: CfgNode) -> None:
+    if "TRANSFER" not in cfg.MODEL:
+        raise UserError("Call add_repadapter_config(cfg) first, before merging your config file.")
 
 
 def class_names(datasets: Any) -> list[str]:
@@ -61,8 +65,7 @@ def config_of(model: Any, cfg: CfgNode | None, dataset: str | None) -> CfgNode:
         shown["MODEL.PIXEL_STD"] = model.pixel_std.flatten().tolist()
         counts = [part.num_classes for part in model.modules() if hasattr(part, "num_classes")]
         cfg = derived(default_config(), shown | {"MODEL.ROI_HEADS.NUM_CLASSES": [*counts, 0][0]})
-    elif "TRANSFER" not in cfg.MODEL:
-        raise UserError("Call add_repadapter_config(cfg) first, before merging your config file.")
+    require_our_keys(cfg)
     datasets = [dataset] if dataset else cfg.DATASETS.TRAIN
     names = {"DATASETS.CLASSES": class_names(datasets) or list(map(str, range(class_count(cfg))))}
     if cfg.MODEL.KEYPOINT_ON and datasets:
