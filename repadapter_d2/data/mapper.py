@@ -9,11 +9,13 @@ import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.data import DatasetMapper, detection_utils
 from detectron2.data import transforms as T
+from detectron2.structures import Instances
 from detectron2.utils.file_io import PathManager
 from PIL import Image
 
 from ..config import derived
 from .augmentation import with_our_keys
+from .cropped_masks import CroppedBitMasks
 from .crops import Crops
 from .images import read_rgb
 from .samples import Record, learned_objects
@@ -48,7 +50,7 @@ class Mapper(DatasetMapper):
             pixels, record = self.crops(PathManager.get_local_path(record["file_name"]), record)
         else:
             pixels = self.read(record)
-        return self.from_pixels(pixels, copy.deepcopy(record))
+        return self.from_pixels(pixels, dict(record))
 
     def read(self, record: Record) -> np.ndarray:
         return read_rgb(PathManager.get_local_path(record["file_name"]), self.pixel_range)
@@ -62,8 +64,20 @@ class Mapper(DatasetMapper):
         record["image"] = torch.from_numpy(sample.image.transpose(2, 0, 1).copy())
         size = sample.image.shape[:2]
         if self.is_train and learned_objects(record):
-            self._transform_annotations(record, transforms, size)
+            record["instances"] = self.objects(learned_objects(record), transforms, size)
         elif self.is_train:  # The stock way fails here if it has to recompute boxes from masks.
             record["instances"] = detection_utils.annotations_to_instances([], size)
         record.pop("annotations", None)
         return record
+
+    def objects(self, annotations: list[dict], transforms: Any, size: tuple[int, ...]) -> Instances:
+        """Bitmaps go through one by one, so that only one has the image's size at a time."""
+        bitmaps = self.use_instance_mask and self.instance_mask_format == "bitmask"
+        parts = []
+        for some in [[each] for each in annotations] if bitmaps else [annotations]:
+            record: Record = {"annotations": copy.deepcopy(some)}
+            self._transform_annotations(record, transforms, size)
+            parts.append(record["instances"])
+            if bitmaps:
+                parts[-1].gt_masks = CroppedBitMasks.of(parts[-1].gt_masks)
+        return Instances.cat(parts)
