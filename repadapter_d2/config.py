@@ -34,6 +34,8 @@ def add_keys(cfg: CfgNode) -> None:
     rep_adapter.SHARE = 0.5
     # False runs the two branches as written. The results are the same.
     rep_adapter.FUSE = True
+    # In training, take a layer's batch statistics from this many pixels. 0: from all.
+    rep_adapter.STATISTICS_PIXELS = 0
     # The paper's ablations. False keeps δ at its starting value.
     rep_adapter.TRAIN_DELTA = True
     # Update the kernels on even steps, and the factors and biases on odd ones.
@@ -64,6 +66,9 @@ def add_keys(cfg: CfgNode) -> None:
     # Weight of the loss on the positive part of each flow's log-determinant.
     transfer.SNF.PENALTY = 0.0
 
+    # The RPN learns each object from this many anchors, and scores a proposal by its IoU.
+    # 0: the stock labels and losses.
+    cfg.MODEL.RPN.ANCHORS_PER_OBJECT = 0
     # The class score's target is the refined box's IoU; the rest goes to the background.
     cfg.MODEL.ROI_BOX_HEAD.IOU_TARGET = False
     # Weight of a GIoU loss on the refined boxes, beside BBOX_REG_LOSS_TYPE's.

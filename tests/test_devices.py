@@ -64,6 +64,19 @@ def test_a_syncbn_run_from_gpus_is_scored_and_resumed_on_a_cpu(trained, tmp_path
     )
 
 
+def test_momentum_saved_in_a_gpus_layout_resumes_the_same(scenes, tmp_path):
+    repadapter_d2.train(CONFIG, scenes, tmp_path / "a", TINY)
+    folder = RunFolder(shutil.copytree(tmp_path / "a", tmp_path / "b"))
+    checkpoint = Checkpoint.load(folder.final)
+    for state in checkpoint.solver["optimizer"]["state"].values():
+        state["momentum_buffer"] = state["momentum_buffer"].contiguous()
+    folder.add(checkpoint)
+    for name in "ab":
+        repadapter_d2.train(output=tmp_path / name, options={"SOLVER.MAX_ITER": 8}, resume=True)
+    a, b = (load(tmp_path / name / "model_final.pth")["model"] for name in "ab")
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
 def test_training_goes_on_while_a_merge_runs_aside(scenes, tmp_path, monkeypatch):
     stepped, write = threading.Event(), merged.write_merged
 

@@ -14,6 +14,13 @@ class Muon(torch.optim.AdamW):
     PyTorch's own takes only matrices, and works in bfloat16, which many CPUs emulate slowly.
     """
 
+    def __init__(
+        self, groups: Any, precision: torch.dtype = torch.float32, **settings: Any
+    ) -> None:
+        """`precision` is that of the orthogonalisation, which needs little."""
+        super().__init__(groups, **settings)
+        self.precision = precision
+
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in (group for group in self.param_groups if group["muon"]):
@@ -23,7 +30,8 @@ class Muon(torch.optim.AdamW):
                     state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(kernel))
                 state["step"] += 1
                 average = state["exp_avg"].lerp_(kernel.grad, 1 - MOMENTUM)
-                update = orthogonalised(kernel.grad.lerp(average, MOMENTUM).flatten(1))
+                ahead = kernel.grad.lerp(average, MOMENTUM)
+                update = orthogonalised(ahead.flatten(1).to(self.precision))
                 # This makes its RMS about 0.2, like AdamW's, so that they share a rate.
                 rate = group["lr"] * 0.2 * max(update.shape) ** 0.5
                 kernel.mul_(1 - group["lr"] * group["weight_decay"])

@@ -82,8 +82,11 @@ class Solver:
             return torch.optim.SGD(
                 groups, momentum=solver.MOMENTUM, nesterov=solver.NESTEROV, **speed
             )
-        if solver.OPTIMIZER in ("AdamW", "Muon"):
-            return (Muon if solver.OPTIMIZER == "Muon" else torch.optim.AdamW)(groups, **speed)
+        if solver.OPTIMIZER == "AdamW":
+            return torch.optim.AdamW(groups, **speed)
+        if solver.OPTIMIZER == "Muon":  # float16 has too little range for it.
+            precision = torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float32
+            return Muon(groups, precision, **speed)
         raise UserError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; choose SGD, AdamW or Muon.")
 
     @property
@@ -139,6 +142,11 @@ class Solver:
         self.optimizer.load_state_dict(
             {"state": state["optimizer"]["state"], "param_groups": groups}
         )
+        # Another device may have had another memory layout, which a fused step would misread.
+        for parameter, saved in self.optimizer.state.items():
+            for name, value in saved.items():
+                if torch.is_tensor(value) and value.dim() == 4:
+                    saved[name] = torch.empty_like(parameter).copy_(value)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.scheduler.last_epoch = step - 1

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .moments import from_input_moments, moments_pay, weighted_sum
+from .folding import fold_together, weighted_sum
+from .moments import from_input_moments, moments_pay, sampling_pays
 from .norms import is_synced, normalise_synced, stored_affine
 
 NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
@@ -43,7 +44,13 @@ class RepAdapterConv2d(ConvNorm):
         share: the tuned branch's part of the pretrained BN weight and bias.
         fuse: False always runs the two branches as written.
         random_branch: "frozen" or "tuned" starts that kernel at random, as an ablation.
+        statistics_pixels: in training, take batch statistics from this many output pixels, if
+            there are twice as many. 0: from all.
     """
+
+    statistics_pixels = 0
+    #: The kernel and bias for the pass that is under way, from `fold_ahead`.
+    folded: tuple[Tensor, Tensor] | None = None
 
     def __init__(
         self,
@@ -54,6 +61,7 @@ class RepAdapterConv2d(ConvNorm):
         share: float = 0.5,
         fuse: bool = True,
         random_branch: str = "",
+        statistics_pixels: int = 0,
     ) -> None:
         def new_norm() -> nn.Module:
             momentum = getattr(norm, "momentum", 0.1)
@@ -63,22 +71,31 @@ class RepAdapterConv2d(ConvNorm):
         self.tuned = ConvNorm(conv, new_norm())
         self.weight.requires_grad_(False)
         self.share, self.fuse, self.random_branch = share, fuse, random_branch
+        self.statistics_pixels = statistics_pixels
         plain = {f"norm.{name}": getattr(norm, name) for name in NORM_TENSORS}
         self.load_state_dict({"weight": conv.weight, **plain})
 
     def forward(self, x: Tensor) -> Tensor:
-        batch = [uses_batch_statistics(norm) for norm in (self.norm, self.tuned.norm)]
-        if self.fuse and not any(batch):
-            return self._conv_forward(x, *self.merged(self.weight.dtype))
+        if self.folds:
+            return self._conv_forward(x, *(self.folded or self.merged(self.weight.dtype)))
+        batch = uses_batch_statistics(self.norm) and uses_batch_statistics(self.tuned.norm)
         # PreciseBN runs without gradients and hooks each BN's forward, which fusing would skip.
-        if self.fuse and all(batch) and torch.is_grad_enabled():
-            if moments_pay(self, x):
+        if self.fuse and batch and torch.is_grad_enabled():
+            if sampling_pays(self, x):
+                return from_input_moments(self, x, self.statistics_pixels)
+            # Whoever asks for a sample has chosen memory over launches.
+            if moments_pay(self, x) and (self.statistics_pixels or not waits_on_launches(x)):
                 return from_input_moments(self, x)
             if is_synced(self.norm):
                 # One all-reduce, of the same shape as above: ranks may take different paths.
                 both = torch.cat([nn.Conv2d.forward(b, x) for b in (self, self.tuned)], 1)
                 return torch.add(*normalise_synced([self.norm, self.tuned.norm], both).chunk(2, 1))
         return self.two_branches(x)
+
+    @property
+    def folds(self) -> bool:
+        """Whether the block now runs as its merged convolution."""
+        return self.fuse and not any(map(uses_batch_statistics, (self.norm, self.tuned.norm)))
 
     def two_branches(self, x: Tensor) -> Tensor:
         """Equation 4 as written: the reference for every other path."""
@@ -130,3 +147,27 @@ class RepAdapterConv2d(ConvNorm):
 def uses_batch_statistics(norm: nn.Module) -> bool:
     # Detectron2's `freeze()` swaps in a FrozenBN, which is no BatchNorm2d and ignores the mode.
     return isinstance(norm, nn.BatchNorm2d) and norm.training
+
+
+def waits_on_launches(x: Tensor) -> bool:
+    """At two images an accelerator waits on the count of operators, and a CPU on their work."""
+    return not x.is_cpu
+
+
+def fold_ahead(stage: nn.Module) -> None:
+    """On an accelerator, have each pass through `stage` start by folding all of its blocks."""
+    stage.register_forward_pre_hook(_fold)
+    stage.register_forward_hook(_forget, always_call=True)
+
+
+def _fold(stage: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    if waits_on_launches(inputs[0]) and not torch.compiler.is_compiling():
+        blocks = [m for m in stage.modules() if isinstance(m, RepAdapterConv2d) and m.folds]
+        for block, folded in (fold_together(blocks) if blocks else {}).items():
+            block.folded = folded
+
+
+def _forget(stage: nn.Module, *_: Any) -> None:
+    for block in stage.modules():
+        if isinstance(block, RepAdapterConv2d) and block.folded:
+            block.folded = None

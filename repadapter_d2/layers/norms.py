@@ -49,6 +49,13 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def convolution_dtype(x: Tensor) -> torch.dtype:
+    """The type in which a convolution would take `x`, given autocast."""
+    device = x.device.type
+    casts = not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if casts else x.dtype
+
+
 def joined(norms: list[Any], name: str) -> Tensor:
     """One tensor of each layer, end to end."""
     return torch.cat([getattr(norm, name) for norm in norms])

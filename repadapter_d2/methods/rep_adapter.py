@@ -7,7 +7,7 @@ from detectron2.modeling import ResNet
 from torch import Tensor, nn
 
 from ..layers import FixedBatchNorm2d, RepAdapterConv2d, SyncedBatchNorm2d
-from ..layers.block import ConvNorm, conv_settings
+from ..layers.block import ConvNorm, conv_settings, fold_ahead
 from .base import KernelConv2d, Method, replace_layers
 
 NORM_CLASSES = {"BN": nn.BatchNorm2d, "FrozenBN": FixedBatchNorm2d}
@@ -37,7 +37,13 @@ class RepAdapter(Method, name="rep_adapter"):
         branches = ("",) if options.SHARED_NORM else ("", "frozen", "tuned")
         allowed = '"frozen" or "tuned", and needs a BN in each branch'
         self.require(options.RANDOM_BRANCH in branches, "RANDOM_BRANCH", allowed)
+        pixels, allowed = options.STATISTICS_PIXELS, "0, or 16 or more with a BN in each branch"
+        usable = pixels >= 16 and not options.SHARED_NORM
+        self.require(usable or not pixels, "STATISTICS_PIXELS", allowed)
         replace_layers(resnet, self._block)
+        # By stage, so that DDP can exchange a stage's gradients during the earlier ones' backward.
+        for stage in resnet.stages:
+            fold_ahead(stage)
 
     def _block(self, layer: Any) -> nn.Module:
         options = self.options
@@ -53,6 +59,7 @@ class RepAdapter(Method, name="rep_adapter"):
                 share=options.SHARE,
                 fuse=options.FUSE,
                 random_branch=options.RANDOM_BRANCH,
+                statistics_pixels=options.STATISTICS_PIXELS,
             )
         block.norm.weight.requires_grad_(options.TRAIN_DELTA)
         block.weight.requires_grad_(options.TRAIN_FROZEN_KERNEL)

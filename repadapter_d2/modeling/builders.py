@@ -72,7 +72,14 @@ def _build(stock_builder: str, cfg: CfgNode, input_shape: ShapeSpec) -> Backbone
     check_resnet(cfg)
     backbone = BACKBONE_REGISTRY.get(stock_builder)(cfg, input_shape)
     build_method(cfg).adapt(find_resnet(backbone)[1])
-    return backbone.to(memory_format=torch.channels_last)
+    return backbone.to(memory_format=memory_format(cfg))
+
+
+def memory_format(cfg: CfgNode) -> torch.memory_format:
+    """channels_last, but for float32 on a GPU, where it is no sure gain over the stock layout."""
+    gathers = cfg.MODEL.TRANSFER.REP_ADAPTER.STATISTICS_PIXELS
+    pays = cfg.MODEL.DEVICE == "cpu" or cfg.SOLVER.AMP.ENABLED or gathers
+    return torch.channels_last if pays else torch.contiguous_format
 
 
 def twin(builder: str) -> str:

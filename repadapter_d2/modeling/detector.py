@@ -7,7 +7,7 @@ from detectron2.config import CfgNode
 from detectron2.layers import Conv2d, NaiveSyncBatchNorm
 from detectron2.layers import ROIAlign as StockROIAlign
 from detectron2.modeling import build_model
-from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
+from detectron2.modeling.proposal_generator.rpn import RPN, StandardRPNHead
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from detectron2.structures import ImageList
 from fvcore.nn.precise_bn import get_bn_modules
@@ -16,8 +16,9 @@ from ..errors import UserError
 from ..layers.norms import at_least_float32
 from ..methods.base import conv_layers
 from .box_losses import QualityOutputLayers
-from .builders import find_resnet
+from .builders import find_resnet, memory_format
 from .roi_align import ROIAlign
+from .rpn_losses import QualityRPN
 from .sparse_conv import SparseGradientConv
 
 
@@ -41,7 +42,10 @@ def available(device: str | None) -> str:
 
 
 def build_detector(cfg: CfgNode) -> Any:
-    model = build_model(cfg).to(memory_format=torch.channels_last)
+    model = build_model(cfg)
+    if cfg.MODEL.RPN.ANCHORS_PER_OBJECT and type(getattr(model, "proposal_generator", None)) is RPN:
+        model.proposal_generator = QualityRPN(cfg, model.backbone.output_shape()).to(model.device)
+    model.to(memory_format=memory_format(cfg))
     on_cpu, kernels = cfg.MODEL.DEVICE == "cpu", cfg.MODEL.CPU_KERNELS
     box_head = cfg.MODEL.ROI_BOX_HEAD
     for name, part in list(model.named_modules()):
