@@ -20,6 +20,7 @@ from ..pretrained.weights import depth
 from .request import UNDECIDED, load_config
 
 FOR_MASKS = "custom/mask_rcnn_R_18_FPN.yaml"
+FOR_A_CPU = "custom/faster_rcnn_R_18_FPN_cpu.yaml"
 FOR_A_GPU = "custom/faster_rcnn_R_50_FPN_coco.yaml"
 #: What a trained detector's weights depend on.
 SHAPE = (
@@ -70,6 +71,10 @@ class Recipe:
         if self.cfg.MODEL.MASK_ON:
             self.adopt(load_config(FOR_MASKS), ("MODEL.ROI_HEADS.",))
         if self.cfg.MODEL.DEVICE == "cpu":
+            starts = ("MODEL.RPN.", "MODEL.ROI_BOX_HEAD.")
+            # Only pretrained layers are worth keeping as they are.
+            frozen = ("MODEL.BACKBONE.FREEZE_AT",) if self.cfg.MODEL.WEIGHTS else ()
+            self.adopt(load_config(FOR_A_CPU), (*starts, *frozen))
             self.reasons["Model"] = "ResNet-18 with narrow heads, which a CPU trains in time"
         else:
             self.adopt(load_config(FOR_A_GPU), ("MODEL.", "SOLVER."))

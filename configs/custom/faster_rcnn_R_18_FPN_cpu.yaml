@@ -1,0 +1,6 @@
+# What a run with no config starts from on a CPU. docs/methods.md has the evidence.
+_BASE_: faster_rcnn_R_18_FPN.yaml
+MODEL:
+  BACKBONE: {FREEZE_AT: 2}
+  RPN: {ANCHORS_PER_OBJECT: 8}
+  ROI_BOX_HEAD: {NUM_CONV: 2, CONV_DIM: 64, NORM: GN, NUM_FC: 1}
