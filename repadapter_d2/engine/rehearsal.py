@@ -102,8 +102,5 @@ def trial(plan: Plan, changes: dict[str, Any], steps: int = 1) -> Pace:
             if evaluator and not tile:
                 evaluator.process([record], [{"instances": found}])
             times.append((time.perf_counter() - started) * tiles)
-    # The first steps are slow, while memory is claimed and kernels are chosen. Even the later ones
-    # of a trial take about a tenth longer than those of a whole run.
-    return Pace(
-        0.92 * statistics.mean(seconds[len(seconds) // 3 :]), statistics.median(times), building
-    )
+    # The first steps are slow, while memory is claimed and kernels are chosen.
+    return Pace(statistics.mean(seconds[len(seconds) // 3 :]), statistics.median(times), building)
