@@ -109,6 +109,19 @@ def test_by_default_the_data_or_25_minutes_limit_the_steps_and_jitter_needs_many
     assert 15 < slow.SOLVER.MAX_ITER * 5 / 60 < 25 / 1.15 and slow.INPUT.SCALE_JITTER == 0
 
 
+@pytest.mark.parametrize(("weights", "frozen"), [(None, 2), ("", 0)])
+def test_a_cpu_gets_its_own_heads_and_freezes_only_what_is_pretrained(tmp_path, weights, frozen):
+    model = planned(write_set(tmp_path), {"MODEL.WEIGHTS": weights}).cfg.MODEL
+    assert (model.ROI_BOX_HEAD.NUM_CONV, model.RPN.ANCHORS_PER_OBJECT) == (2, 8)
+    assert frozen == model.BACKBONE.FREEZE_AT
+
+
+def test_an_earlier_runs_box_head_is_kept(tmp_path, trained):
+    weights = {"MODEL.WEIGHTS": trained / "merged/model.pth"}
+    head = planned(write_set(tmp_path), weights).cfg.MODEL.ROI_BOX_HEAD
+    assert (head.NUM_CONV, head.NUM_FC, head.FC_DIM) == (0, 2, 32)
+
+
 def test_what_the_user_sets_wins(tmp_path):
     options = {"MODEL.MASK_ON": False, "SOLVER.MAX_ITER": 7, "TEST.DETECTIONS_PER_IMAGE": 5}
     options |= {"MODEL.ANCHOR_GENERATOR.SIZES": [[9]], "INPUT.MIN_SIZE_TRAIN": 96}

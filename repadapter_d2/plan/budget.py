@@ -13,7 +13,7 @@ from ..ranks import all_gather
 from .recipe import FEWEST_STEPS, MOST_EPOCHS, Recipe
 
 #: With the 15% by which a run may miss its time, this stays under 25 minutes.
-DEFAULT_MINUTES = 21
+DEFAULT_MINUTES = 20
 #: Larger images pay only with more steps: about this many for each pixel of the short side.
 STEPS_A_PIXEL = 5
 
@@ -46,8 +46,8 @@ class Budget:
         timed &= self.fills or not {"SOLVER.EPOCHS", "SOLVER.MIN_ITER"} & {*recipe.given}
 
         def steps_at(size: int) -> float:
-            # Part of a step does not grow with the pixels, so the exponent is below 2.
-            return 0.9 * self.seconds_left() / (pace.step * (size / measured) ** 1.4)
+            # Much of a step does not grow with the pixels, so its time follows the side.
+            return 0.9 * self.seconds_left() / (pace.step * size / measured)
 
         while size < wanted and (not timed or steps_at(size + 32) >= STEPS_A_PIXEL * (size + 32)):
             size += 32
@@ -64,6 +64,7 @@ class Budget:
         if size != measured or cfg.INPUT.SCALE_JITTER:
             pace = self.measure()
         self.schedule(recipe, pace, most)
+        recipe.choose_jitter(cfg.SOLVER.MAX_ITER / an_epoch)  # Now by the steps as measured.
 
     def schedule(self, recipe: Recipe, pace: Pace, most: float = float("inf")) -> None:
         """Take the steps that fit beside the checkpoints and validations."""

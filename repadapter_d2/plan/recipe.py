@@ -38,6 +38,8 @@ GOOD_OBJECT, LEAST_OBJECT = 36, 18
 TILED_OBJECT = 24
 SMALLEST, LARGEST = 128, 800
 MOST_EPOCHS, FEWEST_STEPS = 80, 1000
+#: From this many passes on, a model would learn its images by heart.
+JITTER_EPOCHS = 8
 
 
 def needs_tiles(data: Fingerprint) -> bool:
@@ -71,7 +73,7 @@ class Recipe:
         if self.cfg.MODEL.MASK_ON:
             self.adopt(load_config(FOR_MASKS), ("MODEL.ROI_HEADS.",))
         if self.cfg.MODEL.DEVICE == "cpu":
-            starts = ("MODEL.RPN.", "MODEL.ROI_BOX_HEAD.")
+            starts = ("MODEL.RPN.", "MODEL.ROI_BOX_HEAD.", "DATALOADER.NUM_WORKERS")
             # Only pretrained layers are worth keeping as they are.
             frozen = ("MODEL.BACKBONE.FREEZE_AT",) if self.cfg.MODEL.WEIGHTS else ()
             self.adopt(load_config(FOR_A_CPU), (*starts, *frozen))
@@ -157,7 +159,7 @@ class Recipe:
         self.suggest(caps, "Caps", why)
 
     def choose_jitter(self, epochs: float) -> None:
-        strength = 0.2 if epochs >= 20 else 0.0
+        strength = 0.2 if epochs >= JITTER_EPOCHS else 0.0
         why = "scale and colour" if strength else "none"
         jitter = {"INPUT.SCALE_JITTER": strength, "INPUT.COLOR_JITTER": strength}
         self.suggest(jitter, "Jitter", f"{why}, for about {epochs:.1f} passes over the images")
