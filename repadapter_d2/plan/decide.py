@@ -91,6 +91,7 @@ def plan_training(
     if unaided:
         recipe.choose_tile(Fingerprint.of(records))
         recipe.choose_caps(most_objects(records + scored, cfg.INPUT.TILE))
+        recipe.choose_turns(records)
         budget.plan_unaided(recipe, seen_by(cfg, records))
     elif minutes and not cfg.SOLVER.MAX_ITER:
         budget.schedule(recipe, budget.measure())

@@ -13,7 +13,10 @@ from detectron2.utils import comm
 
 from ..config import assign, flatten
 from ..data.fingerprint import Fingerprint
+from ..data.mapper import Mapper
+from ..data.orientation import have_no_top
 from ..data.own import has_outlines
+from ..data.samples import Record
 from ..logs import logger
 from ..pretrained import Weights
 from ..pretrained.weights import depth
@@ -157,6 +160,11 @@ class Recipe:
         detections, _, proposals, *_ = caps.values()
         why = f"{proposals} proposals and {detections} detections, for up to {most} objects"
         self.suggest(caps, "Caps", why)
+
+    def choose_turns(self, records: list[Record]) -> None:
+        if have_no_top(records, Mapper(self.cfg, False).read):
+            turns = {"INPUT.VERTICAL_FLIP": True, "INPUT.QUARTER_TURNS": True}
+            self.suggest(turns, "Turns", "all flips and quarter turns, as no class has a top")
 
     def choose_jitter(self, epochs: float) -> None:
         strength = 0.2 if epochs >= JITTER_EPOCHS else 0.0

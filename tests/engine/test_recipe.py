@@ -44,13 +44,14 @@ def edited(scenes, folder, edit):
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs PyTorch 2.9")
 @pytest.mark.parametrize("shape", [(8, 3, 3, 3), (40, 6, 1, 1), (12, 30)])
-def test_muon_follows_pytorchs_on_the_flattened_kernel(shape):
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+def test_muon_follows_pytorchs_on_the_flattened_kernel(shape, precision):
     start, vector = torch.randn(shape), torch.randn(5)
     ours = [torch.nn.Parameter(x.clone()) for x in (start, vector)]
     theirs = [torch.nn.Parameter(x.clone()) for x in (start.flatten(1), vector)]
     settings = {"lr": 0.01, "weight_decay": 0.1}
     optimizers = [
-        Muon([{"params": [p], "muon": p.dim() > 1} for p in ours], **settings),
+        Muon([{"params": [p], "muon": p.dim() > 1} for p in ours], precision, **settings),
         torch.optim.Muon(theirs[:1], adjust_lr_fn="match_rms_adamw", **settings),
         torch.optim.AdamW(theirs[1:], **settings),
     ]
