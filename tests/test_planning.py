@@ -119,7 +119,7 @@ def test_a_cpu_gets_its_own_heads_and_freezes_only_what_is_pretrained(tmp_path, 
 def test_an_earlier_runs_box_head_is_kept(tmp_path, trained):
     weights = {"MODEL.WEIGHTS": trained / "merged/model.pth"}
     head = planned(write_set(tmp_path), weights).cfg.MODEL.ROI_BOX_HEAD
-    assert (head.NUM_CONV, head.NUM_FC, head.FC_DIM) == (0, 2, 32)
+    assert (head.NUM_CONV, head.CONV_DIM, head.NUM_FC, head.FC_DIM) == (1, 16, 2, 32)
 
 
 def draw_set(root, shapes, images=6):

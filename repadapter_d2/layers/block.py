@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .folding import fold_together, weighted_sum
+from .kernels import fold_together, weighted_sum
 from .moments import from_input_moments, moments_pay, sampling_pays
 from .norms import is_synced, normalise_synced, stored_affine
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .folding import weighted_sum
+from .kernels import weighted_sum
 from .norms import at_least_float32, batch_affine, convolution_dtype
 from .windows import EveryPixel, Windows, as_kernel, kernel_rows, output_size
 
