@@ -12,8 +12,7 @@ def with_our_keys(stock: list[Any], keys: CfgNode) -> list[Any]:
     ours = list(stock)
     if (scale := keys.SCALE_JITTER) and min(keys.MIN_SIZE_TRAIN):
         sizes = min(keys.MIN_SIZE_TRAIN) * (1 - scale), max(keys.MIN_SIZE_TRAIN) * (1 + scale)
-        limit = round(keys.MAX_SIZE_TRAIN * (1 + scale))
-        resize = T.ResizeShortestEdge([max(8, round(size)) for size in sizes], limit, "range")
+        resize = RandomSize(*sizes, round(keys.MAX_SIZE_TRAIN * (1 + scale)))
         ours = [resize if isinstance(each, T.ResizeShortestEdge) else each for each in ours]
     if keys.VERTICAL_FLIP:
         ours.append(RandomUpsideDown())
@@ -23,6 +22,24 @@ def with_our_keys(stock: list[Any], keys: CfgNode) -> list[Any]:
         kinds = (T.RandomBrightness, T.RandomContrast, T.RandomSaturation)
         ours += [kind(1 - colour, 1 + colour) for kind in kinds]
     return ours
+
+
+class Reshaping(T.Augmentation):
+    """Changes an image's shape. A batch is padded to its largest, so its images share one draw."""
+
+    shared: float | None = None
+
+    def draw(self) -> float:
+        return np.random.rand() if self.shared is None else self.shared
+
+
+class RandomSize(Reshaping):
+    def __init__(self, least: float, most: float, longest: int) -> None:
+        self.least, self.most, self.longest = least, most, longest
+
+    def get_transform(self, image: np.ndarray) -> T.Transform:
+        size = max(8, round(self.least + self.draw() * (self.most - self.least)))
+        return T.ResizeShortestEdge([size], self.longest, "choice").get_transform(image)
 
 
 class QuarterTurns(T.Transform):
@@ -42,9 +59,9 @@ class QuarterTurns(T.Transform):
         return coords
 
 
-class RandomQuarterTurns(T.Augmentation):
+class RandomQuarterTurns(Reshaping):
     def get_transform(self, image: np.ndarray) -> T.Transform:
-        return QuarterTurns(np.random.randint(4), *image.shape[:2])
+        return QuarterTurns((self.draw() < 0.5) + 2 * np.random.randint(2), *image.shape[:2])
 
 
 class RandomUpsideDown(T.Augmentation):

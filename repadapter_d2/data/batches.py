@@ -84,7 +84,7 @@ class Batches:
     def __getitem__(self, key: tuple[str, int, list[dict[str, int]]]) -> list[Record]:
         name, number, entries = key
         reseed(self.seed, self.rank, name, number)
-        return [self.mapper(self.records[entry["index"]]) for entry in entries]
+        return self.mapper.batch([self.records[entry["index"]] for entry in entries])
 
     def sampler(self, seed: int) -> Iterable[int]:
         """Detectron2's own choice of sampler gives no way to seed it."""

@@ -14,7 +14,7 @@ from detectron2.utils.file_io import PathManager
 from PIL import Image
 
 from ..config import derived
-from .augmentation import with_our_keys
+from .augmentation import Reshaping, with_our_keys
 from .cropped_masks import CroppedBitMasks
 from .crops import Crops
 from .images import read_rgb
@@ -51,6 +51,12 @@ class Mapper(DatasetMapper):
         else:
             pixels = self.read(record)
         return self.from_pixels(pixels, dict(record))
+
+    def batch(self, records: list[Record]) -> list[Record]:
+        for each in self.augmentations.augs:
+            if isinstance(each, Reshaping):
+                each.shared = np.random.rand()
+        return [self(record) for record in records]
 
     def read(self, record: Record) -> np.ndarray:
         return read_rgb(PathManager.get_local_path(record["file_name"]), self.pixel_range)

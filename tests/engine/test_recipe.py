@@ -189,6 +189,19 @@ def test_an_augmentation_varies_the_image_and_keeps_its_labels_on_it(scenes, key
     assert len(seen) == 2 if key == "VERTICAL_FLIP" else len(seen) >= 4
 
 
+def test_a_batchs_images_are_reshaped_alike_and_so_need_no_padding(scenes, tmp_path):
+    settings = {"INPUT.SCALE_JITTER": 0.25, "INPUT.QUARTER_TURNS": True}
+    mapper = Batches(prepared(scenes, settings | {"INPUT.MIN_SIZE_TRAIN": (64,)})).mapper
+    Image.new("RGB", (120, 96)).save(tmp_path / "wide.png")
+    np.random.seed(0)
+    batches = [mapper.batch([{"file_name": str(tmp_path / "wide.png")}] * 3) for _ in range(100)]
+    shapes = [{each["image"].shape[1:] for each in batch} for batch in batches]
+    assert all(len(each) == 1 for each in shapes)
+    seen = set.union(*shapes)
+    assert {height > width for height, width in seen} == {True, False}
+    assert 48 <= min(map(min, seen)) <= 50 and 78 <= max(map(min, seen)) <= 80
+
+
 def test_early_stopping_ends_the_run_at_its_checkpoint(scenes, tmp_path):
     options = TINY | {"SOLVER.MAX_ITER": 50, "TEST.EVAL_PERIOD": 2, "SOLVER.PATIENCE": 2}
     options |= {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.999}  # So AP stays at 0.
