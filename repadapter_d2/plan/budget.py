@@ -13,7 +13,7 @@ from ..ranks import all_gather
 from .recipe import FEWEST_STEPS, MOST_EPOCHS, Recipe
 
 #: With the 15% by which a run may miss its time, this stays under 25 minutes.
-DEFAULT_MINUTES = 20
+DEFAULT_MINUTES = 21
 #: Larger images pay only with more steps: about this many for each pixel of the short side.
 STEPS_A_PIXEL = 5
 
