@@ -26,7 +26,6 @@ VARIANTS = {
     "finetune": {"MODEL.TRANSFER.METHOD": "finetune"},
     "two_branches": {"MODEL.TRANSFER.REP_ADAPTER.FUSE": False},
     "tuned": {},
-    "sampled": {"MODEL.TRANSFER.REP_ADAPTER.STATISTICS_PIXELS": 2048},
 }
 
 

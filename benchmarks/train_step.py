@@ -2,14 +2,14 @@
 
     DETECTRON2_DATASETS=DIR python benchmarks/train_step.py [--json] [KEY VALUE ...]
 
-The models take turns on the same batches of coco_2017_train, or of generated scenes where
+The five models take turns on the same batches of coco_2017_train, or of generated scenes where
 that is absent. They start from the same weights and a rate of 0 keeps them there, so they see the
 same proposals. Each ratio is the median over the rounds.
 """
 
 import os
 
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As the command line does, here for all.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As the command line does, here for all five.
 
 import argparse
 import json
@@ -41,7 +41,6 @@ OURS = {
     "finetune": ["MODEL.TRANSFER.METHOD", "finetune"],
     "two_branches": ["MODEL.TRANSFER.REP_ADAPTER.FUSE", False],
     "stock_kernels": ["MODEL.CPU_KERNELS", False],
-    "sampled": ["MODEL.TRANSFER.REP_ADAPTER.STATISTICS_PIXELS", 2048],
     "tuned": [],
 }
 
@@ -131,8 +130,6 @@ def measure(args, scratch):
         "seconds": {name: round(statistics.median(values), 3) for name, values in seconds.items()},
         "vs_stock": ratio(seconds["tuned"], seconds["stock"]),
         "vs_same_settings": ratio(seconds["tuned"], seconds["finetune"]),
-        "sampled_vs_stock": ratio(seconds["sampled"], seconds["stock"]),
-        "sampled_vs_same_settings": ratio(seconds["sampled"], seconds["finetune"]),
         "finetune_vs_stock": ratio(seconds["finetune"], seconds["stock"]),
         "two_branches_vs_stock": ratio(seconds["two_branches"], seconds["stock"]),
         "two_branches_vs_same_settings": ratio(seconds["two_branches"], seconds["finetune"]),

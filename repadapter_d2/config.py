@@ -34,8 +34,6 @@ def add_keys(cfg: CfgNode) -> None:
     rep_adapter.SHARE = 0.5
     # False runs the two branches as written. The results are the same.
     rep_adapter.FUSE = True
-    # In training, take a layer's batch statistics from this many pixels. 0: from all.
-    rep_adapter.STATISTICS_PIXELS = 0
     # The paper's ablations. False keeps δ at its starting value.
     rep_adapter.TRAIN_DELTA = True
     # Update the kernels on even steps, and the factors and biases on odd ones.

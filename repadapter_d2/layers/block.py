@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .kernels import fold_together, weighted_sum
-from .moments import from_input_moments, moments_pay, sampling_pays
+from .moments import from_input_moments, moments_pay
 from .norms import is_synced, normalise_synced, stored_affine
 
 NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
@@ -44,11 +44,8 @@ class RepAdapterConv2d(ConvNorm):
         share: the tuned branch's part of the pretrained BN weight and bias.
         fuse: False always runs the two branches as written.
         random_branch: "frozen" or "tuned" starts that kernel at random, as an ablation.
-        statistics_pixels: in training, take batch statistics from this many output pixels, if
-            there are twice as many. 0: from all.
     """
 
-    statistics_pixels = 0
     #: The kernel and bias for the pass that is under way, from `fold_ahead`.
     folded: tuple[Tensor, Tensor] | None = None
 
@@ -61,7 +58,6 @@ class RepAdapterConv2d(ConvNorm):
         share: float = 0.5,
         fuse: bool = True,
         random_branch: str = "",
-        statistics_pixels: int = 0,
     ) -> None:
         def new_norm() -> nn.Module:
             momentum = getattr(norm, "momentum", 0.1)
@@ -71,7 +67,6 @@ class RepAdapterConv2d(ConvNorm):
         self.tuned = ConvNorm(conv, new_norm())
         self.weight.requires_grad_(False)
         self.share, self.fuse, self.random_branch = share, fuse, random_branch
-        self.statistics_pixels = statistics_pixels
         plain = {f"norm.{name}": getattr(norm, name) for name in NORM_TENSORS}
         self.load_state_dict({"weight": conv.weight, **plain})
 
@@ -81,10 +76,7 @@ class RepAdapterConv2d(ConvNorm):
         batch = uses_batch_statistics(self.norm) and uses_batch_statistics(self.tuned.norm)
         # PreciseBN runs without gradients and hooks each BN's forward, which fusing would skip.
         if self.fuse and batch and torch.is_grad_enabled():
-            if sampling_pays(self, x):
-                return from_input_moments(self, x, self.statistics_pixels)
-            # Whoever asks for a sample has chosen memory over launches.
-            if moments_pay(self, x) and (self.statistics_pixels or not waits_on_launches(x)):
+            if moments_pay(self, x) and not waits_on_launches(x):
                 return from_input_moments(self, x)
             if is_synced(self.norm):
                 # One all-reduce, of the same shape as above: ranks may take different paths.

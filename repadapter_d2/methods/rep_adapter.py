@@ -37,9 +37,6 @@ class RepAdapter(Method, name="rep_adapter"):
         branches = ("",) if options.SHARED_NORM else ("", "frozen", "tuned")
         allowed = '"frozen" or "tuned", and needs a BN in each branch'
         self.require(options.RANDOM_BRANCH in branches, "RANDOM_BRANCH", allowed)
-        pixels, allowed = options.STATISTICS_PIXELS, "0, or 16 or more with a BN in each branch"
-        usable = pixels >= 16 and not options.SHARED_NORM
-        self.require(usable or not pixels, "STATISTICS_PIXELS", allowed)
         replace_layers(resnet, self._block)
         # By stage, so that DDP can exchange a stage's gradients during the earlier ones' backward.
         for stage in resnet.stages:
@@ -59,7 +56,6 @@ class RepAdapter(Method, name="rep_adapter"):
                 share=options.SHARE,
                 fuse=options.FUSE,
                 random_branch=options.RANDOM_BRANCH,
-                statistics_pixels=options.STATISTICS_PIXELS,
             )
         block.norm.weight.requires_grad_(options.TRAIN_DELTA)
         block.weight.requires_grad_(options.TRAIN_FROZEN_KERNEL)

@@ -77,8 +77,7 @@ def _build(stock_builder: str, cfg: CfgNode, input_shape: ShapeSpec) -> Backbone
 
 def memory_format(cfg: CfgNode) -> torch.memory_format:
     """channels_last, but for float32 on a GPU, where it is no sure gain over the stock layout."""
-    gathers = cfg.MODEL.TRANSFER.REP_ADAPTER.STATISTICS_PIXELS
-    pays = cfg.MODEL.DEVICE == "cpu" or cfg.SOLVER.AMP.ENABLED or gathers
+    pays = cfg.MODEL.DEVICE == "cpu" or cfg.SOLVER.AMP.ENABLED
     return torch.channels_last if pays else torch.contiguous_format
 
 

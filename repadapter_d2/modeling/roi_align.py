@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
+from ..layers.moments import pixel_rows
 from ..layers.norms import at_least_float32
-from ..layers.windows import pixel_rows
 
 
 class ROIAlign(nn.Module):

@@ -1,6 +1,5 @@
 """A convolution whose backward pass visits only the pixels that have a gradient."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,9 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ..layers.windows import Windows, as_kernel, kernel_rows, pixel_rows
-
-GEOMETRY = SimpleNamespace(kernel_size=(3, 3), stride=(1, 1), padding=(1, 1), dilation=(1, 1))
+from ..layers.moments import pixel_rows
 
 
 class SparseGradientConv(nn.Module):
@@ -38,10 +35,20 @@ class _ConvReLU(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x, weight, y = ctx.saved_tensors
-        (pixels,) = torch.where(d_y.any(dim=1).flatten())
-        d_out = (pixel_rows(d_y)[pixels] * (pixel_rows(y)[pixels] > 0)).to(weight.dtype)
-        windows = Windows(GEOMETRY, x, pixels)
-        d_weight = d_out.T @ windows.gather(x).to(weight.dtype)
+        image, row, column = d_y.any(dim=1).nonzero().T
+        d_out = (d_y[image, :, row, column] * (y[image, :, row, column] > 0)).to(weight.dtype)
+        # Each such pixel's 3x3 window: (K, 3, 3). Taps in the padding are clamped, then zeroed.
+        reach = torch.arange(-1, 2, device=x.device)
+        rows, columns = row[:, None, None] + reach[:, None], column[:, None, None] + reach
+        inner_rows, inner_columns = rows.clamp(0, x.shape[2] - 1), columns.clamp(0, x.shape[3] - 1)
+        inside = ((rows == inner_rows) & (columns == inner_columns))[..., None]
+        windows = (image[:, None, None], inner_rows, inner_columns)
+
+        patches = (x.permute(0, 2, 3, 1)[windows] * inside).to(weight.dtype)
+        d_weight = torch.einsum("ko,khwi->oihw", d_out, patches)
+        d_patches = torch.einsum("ko,oihw->khwi", d_out, weight) * inside
+        # Not index_put_, whose threads add overlapping windows in any order.
+        pixels = (windows[0] * x.shape[2] + inner_rows) * x.shape[3] + inner_columns
         d_x = torch.zeros_like(x, memory_format=torch.channels_last)
-        windows.add_to(d_x, d_out @ kernel_rows(weight))
-        return d_x, as_kernel(d_weight, weight), d_out.sum(0)
+        pixel_rows(d_x).index_add_(0, pixels.flatten(), d_patches.flatten(0, 2).to(x.dtype))
+        return d_x, d_weight, d_out.sum(0)

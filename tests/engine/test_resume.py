@@ -66,16 +66,9 @@ def test_bit_for_bit_with_any_workers(scenes, tmp_path):
     assert_same_runs(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"TEST.PRECISE_BN.ENABLED": True},
-        {"TEST.PRECISE_BN.ENABLED": False},
-        {"MODEL.RESNETS.NORM": "SyncBN", "MODEL.TRANSFER.REP_ADAPTER.STATISTICS_PIXELS": 32},
-    ],
-)
-def test_bit_for_bit_on_two_ranks(scenes, tmp_path, settings):
-    options = RANDOM | {"SOLVER.IMS_PER_BATCH": 4, **settings}
+@pytest.mark.parametrize("precise", [True, False])
+def test_bit_for_bit_on_two_ranks(scenes, tmp_path, precise):
+    options = RANDOM | {"SOLVER.IMS_PER_BATCH": 4, "TEST.PRECISE_BN.ENABLED": precise}
     launch(functools.partial(whole_and_in_parts, scenes, tmp_path, options), cuda=False, devices=2)
     assert_same_runs(tmp_path)
 

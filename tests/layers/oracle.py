@@ -17,13 +17,13 @@ def trained_block(conv, **options):
     return randomise_norms(block)
 
 
-def equation_4(block, inputs, batch_statistics, sample=slice(None)):
+def equation_4(block, inputs, batch_statistics):
     """The outputs for inputs that share their statistics, and each branch's mean and variance."""
     outputs, moments = [0] * len(inputs), []
     for branch in (block, block.tuned):
         geometry = (block.stride, block.padding, block.dilation, block.groups)
         maps = [F.conv2d(x, branch.weight, None, *geometry) for x in inputs]
-        pixels = torch.cat([z.transpose(0, 1).flatten(1) for z in maps], dim=1)[:, sample]
+        pixels = torch.cat([z.transpose(0, 1).flatten(1) for z in maps], dim=1)
         moments.append((pixels.mean(1).detach(), pixels.var(1).detach()))
         norm = branch.norm
         mean, var = norm.running_mean.clone(), norm.running_var.clone()

@@ -99,7 +99,6 @@ def test_a_gpu_is_sent_few_operators():
     [
         ({"MODEL.DEVICE": "cuda"}, torch.contiguous_format),
         ({"MODEL.DEVICE": "cuda", "SOLVER.AMP.ENABLED": True}, torch.channels_last),
-        ({"MODEL.DEVICE": "cuda", OPTIONS + "STATISTICS_PIXELS": 64}, torch.channels_last),
         ({"MODEL.DEVICE": "cpu"}, torch.channels_last),
     ],
 )
