@@ -19,7 +19,7 @@ def add_keys(cfg: CfgNode) -> None:
 
     # Taken, with a warning, if MODEL.WEIGHTS is a download that fails.
     cfg.MODEL.WEIGHTS_FALLBACK = ""
-    # False trains with the stock ROIAlign and RPN on a CPU too. The results are the same.
+    # False trains with the stock ROIAlign, RPN and GroupNorm on a CPU too, to the same results.
     cfg.MODEL.CPU_KERNELS = True
 
     transfer = cfg.MODEL.TRANSFER = CfgNode()

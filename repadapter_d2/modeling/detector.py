@@ -29,6 +29,13 @@ class Float32SyncBatchNorm(NaiveSyncBatchNorm):
         return super().forward(at_least_float32(x)).to(x.dtype)
 
 
+class SmallMapGroupNorm(torch.nn.GroupNorm):
+    """In channels_last, PyTorch's CPU kernel vectorises a small map over a group's few channels."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x.contiguous()).contiguous(memory_format=torch.channels_last)
+
+
 def available(device: str | None) -> str:
     """The device asked for, else CUDA if there is any."""
     if not device:
@@ -62,6 +69,8 @@ def build_detector(cfg: CfgNode) -> Any:
         # On CPU only: finding the pixels would make a GPU wait for the host.
         elif type(part) is StandardRPNHead and type(part.conv) is Conv2d and on_cpu and kernels:
             part.conv = SparseGradientConv(part.conv)
+        elif type(part) is torch.nn.GroupNorm and "roi_heads." in name and on_cpu and kernels:
+            model.set_submodule(name, SmallMapGroupNorm(part.num_groups, part.num_channels))
     if cfg.MODEL.KEYPOINT_ON:  # Its loss takes a view that channels_last does not allow.
         model.roi_heads.keypoint_head.to(memory_format=torch.contiguous_format)
     return model

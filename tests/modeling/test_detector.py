@@ -13,6 +13,12 @@ from repadapter_d2.plan.decide import starting_weights
 
 from ..support import assert_close, tiny_config
 
+GROUP_NORM_HEADS = {
+    f"MODEL.ROI_{head}_HEAD.{key}": value
+    for head in ("BOX", "MASK")
+    for key, value in {"NUM_CONV": 2, "CONV_DIM": 64, "NORM": "GN"}.items()
+}
+
 
 def test_a_whole_step_in_bfloat16_is_near_float32(trained, monkeypatch):
     model, cfg = Checkpoint.load(trained / "model_final.pth").detector()
@@ -44,8 +50,9 @@ def test_a_whole_step_in_bfloat16_is_near_float32(trained, monkeypatch):
     assert all(p.grad.isfinite().all() for p in fused.parameters() if p.requires_grad)
 
 
-def test_the_fast_detector_has_the_stock_ones_losses_and_gradients(scenes):
-    cfg = tiny_config(scenes, "unused", {"MODEL.TRANSFER.METHOD": "finetune"})
+@pytest.mark.parametrize("heads", [{}, GROUP_NORM_HEADS], ids=["plain", "GroupNorm"])
+def test_the_fast_detector_has_the_stock_ones_losses_and_gradients(scenes, heads):
+    cfg = tiny_config(scenes, "unused", {"MODEL.TRANSFER.METHOD": "finetune"} | heads)
     cfg.MODEL.ROI_BOX_HEAD.update(IOU_TARGET=False, GIOU_WEIGHT=0.0)  # The stock losses
     starting_weights(cfg)
     prepare_data(cfg)
