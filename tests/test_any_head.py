@@ -158,8 +158,9 @@ def test_our_trainer_drives_it_from_its_zoo_file(pointed, tmp_path, name, device
         )
         == 0
     )
-    with pytest.raises(UserError, match="Deploy merged/"):
-        run.export("onnx")
+    if name != "Cascade":
+        with pytest.raises(UserError, match="Deploy merged/"):
+            run.export("onnx")
 
 
 def test_retinanet_resumes_exactly(scenes, tmp_path):

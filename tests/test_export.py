@@ -107,9 +107,21 @@ def test_export_overwrites_nothing(trained, tmp_path):
         assert (run / name).read_bytes() == (trained / name).read_bytes()
 
 
-@pytest.mark.parametrize("masks", [True, False])
-def test_onnx_and_torchscript_run_alone_at_any_size(trained, scenes, tmp_path, masks):
+def as_cascade(checkpoint):
+    """Three stages that start from the trained one, and differ."""
+    checkpoint.cfg.MODEL.ROI_HEADS.NAME = "CascadeROIHeads"
+    for key in [key for key in checkpoint.model if key.startswith("roi_heads.box_")]:
+        value = checkpoint.model.pop(key)
+        for stage in range(3):
+            staged = re.sub(r"(box_head|box_predictor)", rf"\1.{stage}", key)
+            checkpoint.model[staged] = value * (1 + stage / 4) if "predictor" in key else value
+
+
+@pytest.mark.parametrize(("masks", "cascade"), [(True, False), (False, False), (True, True)])
+def test_onnx_and_torchscript_run_alone_at_any_size(trained, scenes, tmp_path, masks, cascade):
     checkpoint = Checkpoint.load(trained / "model_final.pth")
+    if cascade:
+        as_cascade(checkpoint)
     checkpoint.cfg.MODEL.MASK_ON = masks
     checkpoint.cfg.INPUT.MIN_SIZE_TEST = 0  # So that the ONNX file does not resize.
     checkpoint.model = {k: v for k, v in checkpoint.model.items() if masks or "mask_head" not in k}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_image
+from detectron2.structures import Boxes
 from torch import Tensor, nn
 
 from ..errors import UserError
@@ -34,13 +35,21 @@ class TensorDetector(nn.Module):
         images = self.model.preprocess_image([{"image": image}])
         features = self.model.backbone(images.tensor)
         proposals = self.model.proposal_generator(images, features)[0][0].proposal_boxes
-        heads, predictor = self.model.roi_heads, self.model.roi_heads.box_predictor
-        levels = [features[name] for name in heads.box_in_features]
-        logits, deltas = predictor(heads.box_head(heads.box_pooler(levels, [proposals])))
+        heads, size = self.model.roi_heads, images.image_sizes[0]
+        levels, scores = [features[name] for name in heads.box_in_features], []
+        is_cascade = isinstance(heads.box_head, nn.ModuleList)
+        parts = heads.box_head, heads.box_predictor
+        for head, predictor in zip(*parts, strict=True) if is_cascade else [parts]:
+            logits, deltas = predictor(head(heads.box_pooler(levels, [proposals])))
+            boxes = predictor.box2box_transform.apply_deltas(deltas, proposals.tensor)
+            scores.append(logits.softmax(dim=1))
+            if is_cascade:
+                proposals = Boxes(boxes)
+                proposals.clip(size)
         found, _ = fast_rcnn_inference_single_image(
-            predictor.box2box_transform.apply_deltas(deltas, proposals.tensor),
-            logits.softmax(dim=1),
-            images.image_sizes[0],
+            boxes,
+            torch.stack(scores).mean(0),
+            size,
             self.threshold,
             predictor.test_nms_thresh,
             predictor.test_topk_per_image,
@@ -65,9 +74,9 @@ def quiet_tracer() -> Iterator[None]:
 def tensor_detector(model: Any, cfg: CfgNode, image: Tensor) -> TensorDetector:
     kind = cfg.MODEL.META_ARCHITECTURE
     kind = cfg.MODEL.ROI_HEADS.NAME if kind == "GeneralizedRCNN" else kind
-    if kind != "StandardROIHeads" or cfg.MODEL.KEYPOINT_ON:
+    if kind not in ("StandardROIHeads", "CascadeROIHeads") or cfg.MODEL.KEYPOINT_ON:
         raise UserError(
-            f"TorchScript and ONNX export take Faster and Mask R-CNN with StandardROIHeads, not "
+            f"TorchScript and ONNX export take Faster, Mask and Cascade R-CNN on an FPN, not "
             f"{'keypoints' if cfg.MODEL.KEYPOINT_ON else kind}. Deploy merged/ in Detectron2."
         )
     stock, _ = verified_stock(model, cfg, image)
