@@ -118,8 +118,31 @@ def test_a_cpu_gets_its_own_heads_and_freezes_only_what_is_pretrained(tmp_path, 
 
 def test_an_earlier_runs_box_head_is_kept(tmp_path, trained):
     weights = {"MODEL.WEIGHTS": trained / "merged/model.pth"}
-    head = planned(write_set(tmp_path), weights).cfg.MODEL.ROI_BOX_HEAD
+    model = planned(write_set(tmp_path), weights).cfg.MODEL
+    head = model.ROI_BOX_HEAD
     assert (head.NUM_CONV, head.CONV_DIM, head.NUM_FC, head.FC_DIM) == (1, 16, 2, 32)
+    assert model.ROI_HEADS.NAME == "StandardROIHeads"
+
+
+@pytest.mark.parametrize("outline", [None, 3])
+def test_a_cpu_gets_a_cascade_on_half_the_samples(tmp_path, outline):
+    heads = planned(write_set(tmp_path, outline=outline)).cfg.MODEL.ROI_HEADS
+    assert heads.NAME == "CascadeROIHeads"
+    assert (heads.BATCH_SIZE_PER_IMAGE, heads.POSITIVE_FRACTION) == (64, 0.5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"MODEL.ROI_HEADS.NAME": "StandardROIHeads"},
+        {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.6]},
+        {"MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": False},
+        {"MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS": (5.0, 5.0, 5.0, 5.0)},
+    ],
+)
+def test_a_key_that_a_cascade_would_refuse_or_ignore_keeps_one_stage(tmp_path, options):
+    heads = planned(write_set(tmp_path), options).cfg.MODEL.ROI_HEADS
+    assert (heads.NAME, heads.BATCH_SIZE_PER_IMAGE) == ("StandardROIHeads", 128)
 
 
 def draw_set(root, shapes, images=6):
@@ -198,6 +221,7 @@ def test_a_gpu_starts_from_the_zoos_detector_heads_included(tmp_path, gpu, monke
     monkeypatch.undo()
     assert asked[0].endswith("mask_rcnn_R_50_FPN_3x/137849600/model_final_f10217.pkl")
     assert (plan.cfg.MODEL.RESNETS.DEPTH, plan.cfg.INPUT.FORMAT) == (50, "BGR")
+    assert plan.cfg.MODEL.ROI_HEADS.NAME == stock.MODEL.ROI_HEADS.NAME
     assert plan.cfg.MODEL.ANCHOR_GENERATOR == stock.MODEL.ANCHOR_GENERATOR
     plan.cfg.MODEL["DEVICE"] = "cpu"
     for key, value in Trainer(plan).model.state_dict().items():
@@ -226,3 +250,13 @@ def test_an_unaided_run_prints_its_reasons_and_its_config_repeats_it(scenes, tmp
     again = repadapter_d2.train(run.path / "config.yaml", output=tmp_path / "b")
     a, b = (load(each.path / "merged/model.pth")["model"] for each in (run, again))
     torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+    # A later run, here with one of its classes, starts from every stage of it.
+    data, name = write_set(tmp_path / "more"), run.classes[1]
+    for split in data.glob("*.json"):
+        split.write_text(split.read_text().replace('"a"', json.dumps(name)))
+    later = Trainer(planned(data, {"MODEL.WEIGHTS": run.path / "merged/model.pth"})).model
+    for stage, predictor in enumerate(later.roi_heads.box_predictor):
+        rows = a[f"roi_heads.box_predictor.{stage}.cls_score.weight"][[1, -1]]
+        assert torch.equal(predictor.cls_score.weight, rows)
+    assert stage == 2

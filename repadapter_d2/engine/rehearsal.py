@@ -31,9 +31,12 @@ def timed(plan: Plan, given: dict[str, Any]) -> Pace:
     """The slowest rank's pace."""
     # A trained RPN gives more positives, which cost the mask head's time. A lower bar does too.
     model = plan.cfg.MODEL
-    is_plain = model.ROI_HEADS.IOU_THRESHOLDS == [0.5] and model.ROI_HEADS.NAME != "CascadeROIHeads"
-    eager = {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.25]} if model.MASK_ON and is_plain else {}
-    plan = dataclasses.replace(plan, cfg=derived(plan.cfg, eager))
+    if model.MASK_ON and list(model.ROI_HEADS.IOU_THRESHOLDS) == [0.5]:
+        eager = {
+            "MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.25],
+            "MODEL.ROI_BOX_CASCADE_HEAD.IOUS": (0.25, *model.ROI_BOX_CASCADE_HEAD.IOUS[1:]),
+        }
+        plan = dataclasses.replace(plan, cfg=derived(plan.cfg, eager))
     steps = 24 if plan.cfg.INPUT.SCALE_JITTER else 12  # Each new shape is slow once.
     return Pace(*map(max, zip(*all_gather(rehearse(plan, given, steps)), strict=True)))
 

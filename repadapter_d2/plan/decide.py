@@ -89,6 +89,7 @@ def plan_training(
             f"SOLVER.MAX_ITER {cfg.SOLVER.MAX_ITER} applies, not --minutes. Set it to 0."
         )
     if unaided:
+        recipe.choose_stages(weights)
         recipe.choose_tile(Fingerprint.of(records))
         recipe.choose_caps(most_objects(records + scored, cfg.INPUT.TILE))
         recipe.choose_turns(records)

@@ -31,6 +31,7 @@ SHAPE = (
     "MODEL.FPN.",
     "MODEL.ANCHOR_GENERATOR.",
     "MODEL.ROI_BOX_HEAD.",
+    "MODEL.ROI_BOX_CASCADE_HEAD.",
     "MODEL.ROI_MASK_HEAD.",
     "MODEL.RPN.IN_FEATURES",
     "MODEL.ROI_HEADS.IN_FEATURES",
@@ -103,6 +104,29 @@ class Recipe:
         if "MODEL.WEIGHTS" in self.given:
             heads = " and the heads" * bool(weights.heads)
             self.reasons["Model"] = f"ResNet-{layers}{heads}, as in your MODEL.WEIGHTS"
+
+    def choose_stages(self, weights: Weights | None) -> None:
+        model = self.cfg.MODEL
+        heads, on_cpu = model.ROI_HEADS, model.DEVICE == "cpu"
+        if weights and weights.heads:
+            wanted = any(key.startswith("roi_heads.box_predictor.1.") for key in weights.heads)
+            why = "as in the weights"
+        else:
+            wanted = on_cpu and not model.KEYPOINT_ON
+            why = "which fits boxes more tightly"
+        # The user's keys may rule one out.
+        possible = (
+            model.META_ARCHITECTURE == "GeneralizedRCNN"
+            and not {"MODEL.ROI_HEADS.NAME", "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS"} & {*self.given}
+            and model.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG
+            and list(heads.IOU_THRESHOLDS) == [model.ROI_BOX_CASCADE_HEAD.IOUS[0]]
+        )
+        if wanted and possible:
+            cascade: dict[str, Any] = {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads"}
+            if on_cpu:  # Each sample goes through every stage.
+                cascade["MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE"] = heads.BATCH_SIZE_PER_IMAGE // 2
+                cascade["MODEL.ROI_HEADS.POSITIVE_FRACTION"] = 0.5  # As many masks as with one stage.
+            self.suggest(cascade, "Stages", f"a cascade of box heads, {why}")
 
     def choose_tile(self, data: Fingerprint) -> None:
         if "INPUT.TILE" in self.given or not needs_tiles(data):
