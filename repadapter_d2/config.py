@@ -98,6 +98,8 @@ def add_keys(cfg: CfgNode) -> None:
     # With MAX_ITER 0, train for EPOCHS passes over the data, but at least MIN_ITER steps.
     solver.EPOCHS = 12.0
     solver.MIN_ITER = 0
+    # [from this step on, MAX_ITER was], as a run that keeps to its minutes records them.
+    solver.LENGTHS = []
     # How many periodic checkpoints stay, beside the final and the best. 0: all.
     solver.KEEP_CHECKPOINTS = 2
 

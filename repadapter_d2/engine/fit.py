@@ -14,6 +14,7 @@ from ..modeling.detector import describe, trainable_parameters
 from ..plan.decide import Plan
 from ..runs.folder import RunFolder
 from .hooks.normaliser import LossNormaliser
+from .hooks.pacing import Pacing
 from .hooks.preview import Preview
 from .hooks.progress import Progress
 from .hooks.saving import Saving
@@ -38,7 +39,8 @@ def fit(plan: Plan, hooks: Sequence[HookBase], merging: HookBase) -> None:
     )
     saving = Saving(folder, (cfg.SOLVER.CHECKPOINT_PERIOD, cfg.TEST.EVAL_PERIOD))
     validation = Validation(folder, cfg.TEST.EVAL_PERIOD, cfg.SOLVER.PATIENCE)
-    trainer.register_hooks([StopSignals(), LossNormaliser(), *hooks, saving, validation, merging])
+    trainer.register_hooks([StopSignals(), LossNormaliser(), Pacing(folder, plan.deadline)])
+    trainer.register_hooks([*hooks, saving, validation, merging])
     if comm.is_main_process():
         write_atomically(folder.config, cfg.dump(allow_unicode=True))
         folder.rewind(trainer.start_iter)

@@ -149,5 +149,12 @@ class Solver:
                     saved[name] = torch.empty_like(parameter).copy_(value)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+        self._set_rates(step)
+
+    def reschedule(self, cfg: CfgNode, step: int) -> None:
+        self.scheduler = build_lr_scheduler(cfg, self.optimizer)
+        self._set_rates(step)
+
+    def _set_rates(self, step: int) -> None:
         self.scheduler.last_epoch = step - 1
         self.scheduler.step()

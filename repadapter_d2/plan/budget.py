@@ -1,5 +1,7 @@
 """Fit the image size and the schedule to the time that the user has."""
 
+import bisect
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,10 +14,12 @@ from ..logs import logger
 from ..ranks import all_gather
 from .recipe import FEWEST_STEPS, MOST_EPOCHS, Recipe
 
-#: With the 15% by which a run may miss its time, this stays under 25 minutes.
+#: Even 15% over, this stays under 25 minutes.
 DEFAULT_MINUTES = 21
 #: Larger images pay only with more steps: about this many for each pixel of the short side.
 STEPS_A_PIXEL = 5
+#: The share of its minutes by which a run may be early or late before its length changes.
+SLACK = 0.05
 
 
 class Pace(NamedTuple):
@@ -26,11 +30,44 @@ class Pace(NamedTuple):
     building: float
 
 
+class Deadline(NamedTuple):
+    #: On the monotonic clock, give or take `slack` seconds.
+    at: float
+    slack: float
+    most_steps: int
+    #: For saving and for scoring: how many steps' time it takes, and its periods.
+    stops: list[tuple[float, tuple[int, int]]]
+
+    def length(self, done: int, pace: float, now: float) -> int:
+        """The longest run that ends in time, from `done` steps on at `pace` seconds each."""
+
+        def cost(length: int) -> float:
+            return (
+                length
+                - done
+                + sum(
+                    each * (1 + multiples(periods, length - 1) - multiples(periods, done))
+                    for each, periods in self.stops
+                )
+            )
+
+        lengths = range(done + 1, self.most_steps + 1)
+        return done + bisect.bisect(lengths, (self.at - now) / pace, key=cost)
+
+
+def multiples(periods: tuple[int, int], end: int) -> int:
+    """How many steps up to `end` are due by either period. One of 0 never is."""
+    a, b, both = (end // period if period else 0 for period in (*periods, math.lcm(*periods)))
+    return a + b - both
+
+
 class Budget:
     def __init__(self, minutes: float | None, measure: Callable[[], Pace], started: float) -> None:
         """`measure` times the config as it stands."""
         self.minutes, self.fills = minutes or DEFAULT_MINUTES, minutes is not None
         self.measure, self.started = measure, started
+        #: Set if time decides the number of steps.
+        self.deadline: Deadline | None = None
 
     def seconds_left(self) -> float:
         """Slow downloads and checks take at most half of the time away from training."""
@@ -74,19 +111,24 @@ class Budget:
         saving = 4 * pace.building + cfg.TEST.PRECISE_BN.NUM_ITER * pace.step / 4
         stops = int(min(max(0.06 * seconds / (saving + scoring), 1), 10))
         steps = int(min(most, max(seconds - stops * (saving + scoring), seconds / 2) / pace.step))
-        if saving + scoring > seconds / 2:
-            logger.warning(f"Validating takes {scoring:.0f} s, so the run will exceed its minutes.")
         periods = dict.fromkeys(
             ["SOLVER.CHECKPOINT_PERIOD", "TEST.EVAL_PERIOD"], -(-steps // stops)
         )
         recipe.suggest({key: max(period, 1) for key, period in periods.items()})
-        if periods.keys() & {*recipe.given}:
-            costs = ((saving, cfg.SOLVER.CHECKPOINT_PERIOD), (scoring, cfg.TEST.EVAL_PERIOD))
-            step = pace.step + sum(cost / period for cost, period in costs if period)
-            steps = int(min(most, max(seconds - (saving + scoring) / 2, seconds / 2) / step))
+        if saving + scoring > seconds / 2:
+            logger.warning(f"Validating takes {scoring:.0f} s, so the run will exceed its minutes.")
+        else:
+            saves, scores = cfg.SOLVER.CHECKPOINT_PERIOD, cfg.TEST.EVAL_PERIOD
+            costs = [(saving / pace.step, (saves, scores)), (scoring / pace.step, (scores, 0))]
+            now, slack = time.monotonic(), SLACK * 60 * self.minutes
+            at = now + self.seconds_left()
+            self.deadline = Deadline(at, slack, int(min(most, 10**9)), costs)
+            if periods.keys() & {*recipe.given}:
+                steps = self.deadline.length(0, pace.step, at - seconds)
         if steps < 50:
             logger.warning(f"{self.minutes:g} minutes are too few to learn in. Raise --minutes.")
         cfg.SOLVER.MAX_ITER = steps = max(steps, 1)
+        cfg.SOLVER.LENGTHS = []
         recipe.suggest({"SOLVER.WARMUP_ITERS": min(cfg.SOLVER.WARMUP_ITERS, steps // 10)})
         limit = (
             "enough for this much data"

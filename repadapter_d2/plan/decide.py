@@ -21,7 +21,7 @@ from ..runs.checkpoint import Checkpoint
 from ..runs.folder import RunFolder
 from ..runs.opening import Stored
 from .advice import seen_by, warnings_for
-from .budget import Budget, Pace
+from .budget import Budget, Deadline, Pace
 from .machine import fit_to_data, fit_to_machine, scale_to_devices
 from .ranges import check_ranges
 from .recipe import Recipe
@@ -37,6 +37,7 @@ class Plan:
     checkpoint: Checkpoint | None
     weights: pretrained.Weights | None
     augmentations: Sequence[Any] = ()
+    deadline: Deadline | None = None
 
 
 def plan_training(
@@ -102,7 +103,7 @@ def plan_training(
         logger.warning(warning)
     fit_to_data(cfg, images)
     cfg.freeze()
-    return Plan(cfg, resumed, weights, augmentations)
+    return Plan(cfg, resumed, weights, augmentations, budget.deadline)
 
 
 def starting_weights(

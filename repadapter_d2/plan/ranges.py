@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -57,11 +58,20 @@ def check_ranges(cfg: CfgNode) -> None:
     ends = cfg.INPUT.PIXEL_RANGE
     if ends and not (len(ends) == 2 and all(map(is_number, ends)) and ends[0] < ends[1]):
         raise UserError(f"INPUT.PIXEL_RANGE is {ends!r}; it takes a low and a high value.")
+    if cfg.SOLVER.LENGTHS and not is_history(cfg.SOLVER.LENGTHS):
+        raise UserError(f"SOLVER.LENGTHS is {cfg.SOLVER.LENGTHS!r}, which no run wrote. Remove it.")
     classes = cfg.DATASETS.CLASSES
     if not all(isinstance(name, str) and name.strip() for name in classes):
         raise UserError(f"DATASETS.CLASSES is {classes!r}; give each name as text, in quotes.")
     if twice := [name for name, count in Counter(classes).items() if count > 1]:
         raise UserError(f"DATASETS.CLASSES lists {twice[0]!r} twice.")
+
+
+def is_history(lengths: Any) -> bool:
+    """Pairs of a start and a length, each of which starts before the one before it has ended."""
+    if not all(isinstance(p, list | tuple) and [*map(type, p)] == [int, int] for p in lengths):
+        return False
+    return lengths[0][0] == 0 and all(a[0] < b[0] < a[1] for a, b in pairwise(lengths))
 
 
 def is_number(value: Any) -> bool:

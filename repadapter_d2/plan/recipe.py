@@ -125,7 +125,9 @@ class Recipe:
             cascade: dict[str, Any] = {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads"}
             if on_cpu:  # Each sample goes through every stage.
                 cascade["MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE"] = heads.BATCH_SIZE_PER_IMAGE // 2
-                cascade["MODEL.ROI_HEADS.POSITIVE_FRACTION"] = 0.5  # As many masks as with one stage.
+                cascade["MODEL.ROI_HEADS.POSITIVE_FRACTION"] = (
+                    0.5  # As many masks as with one stage.
+                )
             self.suggest(cascade, "Stages", f"a cascade of box heads, {why}")
 
     def choose_tile(self, data: Fingerprint) -> None:

@@ -40,6 +40,7 @@ class Progress(HookBase):
         trainer, storage = self.trainer, self.trainer.storage
         step, total = trainer.iter + 1, trainer.max_iter
         loss = f"loss {storage.history('total_loss').median(20):.3f}"
+        self.bar.total = total
         self.bar.set_postfix_str(loss, refresh=False)
         self.bar.update()
         if step % 20 == 0 or trainer.saved:
