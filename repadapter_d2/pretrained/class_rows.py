@@ -1,5 +1,6 @@
 """Carry each class's rows of a detector's output layers over to another list of classes."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from ..config import class_count
 from .weights import Weights
 
 COCO = [category["name"] for category in COCO_CATEGORIES if category["isthing"]]
+NEW_CLASS_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,11 @@ class ClassRows:
         if layer.endswith(".cls_score"):
             if not self.are_related:
                 return None
-            # The last row is the background's.
-            moved = {key: self._moved(source[key][:-1], target[key][:-1], 1, 1) for key in target}
+            # The last row is the background's, which a new class's objects were until now. It
+            # starts as a fixed share of that, and so takes next to nothing from the old classes.
+            start = {key: source[key][-1:].expand_as(target[key][:-1]) for key in target}
+            start["bias"] = start["bias"] + math.log(NEW_CLASS_SHARE)
+            moved = {key: self._moved(source[key][:-1], start[key], 1, 1) for key in target}
             return {key: torch.cat([moved[key], source[key][-1:]]) for key in target}
         kind = next((kind for kind in self.shared if layer.endswith(kind)), None)
         if kind is None or layer == "head.bbox_pred":

@@ -159,6 +159,7 @@ def test_old_classes_survive_a_new_one(trained, scenes, tmp_path):
     options = {"MODEL.WEIGHTS": trained / "merged", "SOLVER.MAX_ITER": 1, "SOLVER.BASE_LR": 1e-9}
     options |= {"INPUT.MIN_SIZE_TEST": 64, "MODEL.FPN.NORM": "FrozenBN", "MODEL.DEVICE": "cpu"}
     options |= {"MODEL.RPN.POST_NMS_TOPK_TEST": 30, "MODEL.ROI_BOX_HEAD.NORM": "FrozenBN"}
+    options |= {"TEST.DETECTIONS_PER_IMAGE": 20}  # As the old run was scored.
     old, new = (
         repadapter_d2.Run(trained),
         repadapter_d2.train(None, data, tmp_path / "run", options),
@@ -167,7 +168,8 @@ def test_old_classes_survive_a_new_one(trained, scenes, tmp_path):
         np.mean([run.summary["scores"]["bbox"][f"AP-{name}"] for name in old.classes])
         for run in (old, new)
     )
-    assert new.classes == ["added", *old.classes] and after > 0.8 * before > 0
+    assert new.classes == ["added", *old.classes]
+    assert before > 0 and after == pytest.approx(before, rel=0.01)
 
 
 @pytest.mark.parametrize("key", ["VERTICAL_FLIP", "QUARTER_TURNS", "SCALE_JITTER", "COLOR_JITTER"])

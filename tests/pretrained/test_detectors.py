@@ -59,8 +59,11 @@ def test_each_class_keeps_its_rows_by_name_also_from_coco(known):
         size = 4 if "bbox_pred" in key else 1
         old, new = before[key].split(size), after[key].split(size)
         assert new[0].equal(old[dog]) and new[2].equal(old[cat])
-        assert not any(new[1].equal(rows) for rows in old)
+        assert not any(new[1].equal(rows) for rows in old[:count])
         assert "cls_score" not in key or new[3].equal(old[count])
+    layer = "roi_heads.box_predictor.cls_score"
+    chances = (after[f"{layer}.weight"].sum(1) + after[f"{layer}.bias"]).softmax(0)
+    assert chances[1] / chances[3] == pytest.approx(0.01, rel=1e-4)
 
 
 def test_class_agnostic_head_is_kept_for_other_classes():
