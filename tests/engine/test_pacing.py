@@ -1,5 +1,6 @@
 """Keeping to the minutes, on a clock that the test winds."""
 
+import functools
 import math
 import random
 import time
@@ -7,9 +8,11 @@ import time
 import pytest
 import torch
 from detectron2.engine import HookBase
+from detectron2.utils import comm
 
 import repadapter_d2
 from repadapter_d2 import api
+from repadapter_d2.engine import launch
 from repadapter_d2.engine.hooks import pacing
 from repadapter_d2.errors import Interrupted, UserError
 from repadapter_d2.plan.budget import Deadline, Pace
@@ -69,6 +72,19 @@ def test_a_run_resumes_at_the_length_that_it_had_come_to(scenes, tmp_path, monke
     assert load(run.path / "model_final.pth")["iteration"] < 35
     again = repadapter_d2.train(run.path / "config.yaml", output=tmp_path / "b")
     torch.testing.assert_close(weights(run), weights(again), rtol=0, atol=0)
+
+
+def paced_by_two_clocks(scenes, output):
+    clock = Clock(later=(20, 6)[comm.get_rank()])
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        paced(scenes, output, monkeypatch, clock)
+    (spent, first), (_, second) = comm.all_gather((clock.spent, clock.rates))
+    assert first == second and spent == pytest.approx(7 * 60, rel=0.1)
+
+
+def test_ranks_whose_clocks_differ_keep_to_the_first_ones(scenes, tmp_path):
+    launch(functools.partial(paced_by_two_clocks, scenes, tmp_path), cuda=False, devices=2)
+    assert load(tmp_path / "model_final.pth")["iteration"] < 35
 
 
 def test_another_runs_lengths_do_not_shape_a_new_length(scenes, tmp_path):
