@@ -14,7 +14,7 @@ case $table in
   [0-9]*)
     rows=(rep_adapter default finetune --images "$table") ;;
   paper)
-    rows=({rep_adapter,finetune}:SOLVER.BASE_LR={0.02,0.1,0.6})
+    rows=({rep_adapter,finetune}:SOLVER.BASE_LR={0.02,0.1,0.3,0.6})
     keys=(SOLVER.MAX_ITER 400 INPUT.MIN_SIZE_TRAIN 160 INPUT.MIN_SIZE_TEST 160 MODEL.RESNETS.NORM BN
       SOLVER.OPTIMIZER SGD SOLVER.BACKBONE_LR_FACTOR 1 MODEL.TRANSFER.FILTER_NORM 0) ;;
   *) echo "There is no table $table." >&2; exit 2 ;;
