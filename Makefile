@@ -3,7 +3,7 @@ BUILT := .conda/built
 # A rebuild keeps the kind of the environment that it replaces.
 KIND := $(or $(shell cat $(BUILT) 2>/dev/null),cpu)
 
-.PHONY: env env-cuda demo test lint
+.PHONY: env env-cuda demo test test-quick lint
 
 env: $(BUILT)
 
@@ -18,6 +18,9 @@ demo: env
 
 test: env
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --numprocesses 2 --dist worksteal
+
+test-quick: env
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --numprocesses 2 --dist worksteal -m "not slow"
 
 lint: env
 	$(PYTHON) -m ruff check .

@@ -20,7 +20,8 @@ from detectron2.modeling import BACKBONE_REGISTRY
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import repadapter_d2.modeling.builders  # noqa: F401
-from repadapter_d2.config import default_config, derived
+from repadapter_d2.config.defaults import default_config
+from repadapter_d2.config.nodes import with_overrides
 
 VARIANTS = {
     "finetune": {"MODEL.TRANSFER.METHOD": "finetune"},
@@ -33,7 +34,7 @@ def build(variant, norm="BN"):
     settings = {"MODEL.RESNETS.NORM": norm, "MODEL.RESNETS.OUT_FEATURES": ["res5"]}
     settings |= {"MODEL.RESNETS.STRIDE_IN_1X1": False, **VARIANTS[variant]}
     builder = BACKBONE_REGISTRY.get("build_repadapter_resnet_backbone")
-    return builder(derived(default_config(), settings), ShapeSpec(channels=3))
+    return builder(with_overrides(default_config(), settings), ShapeSpec(channels=3))
 
 
 class Counter(TorchDispatchMode):

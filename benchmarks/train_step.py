@@ -3,8 +3,8 @@
     DETECTRON2_DATASETS=DIR python benchmarks/train_step.py [--json] [KEY VALUE ...]
 
 The five models take turns on the same batches of coco_2017_train, or of generated scenes where
-that is absent. They start from the same weights and a rate of 0 keeps them there, so they see the
-same proposals. Each ratio is the median over the rounds.
+that is absent. They start from the same weights and a learning rate of 0 keeps them there, so they
+see the same proposals. Each ratio is the median over the rounds.
 """
 
 import os
@@ -25,17 +25,19 @@ from detectron2.solver import build_optimizer
 from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventStorage
 
-from repadapter_d2.config import stock_config
-from repadapter_d2.data import prepare_data
+from repadapter_d2.config.defaults import stock_config
 from repadapter_d2.data.batches import Batches
-from repadapter_d2.engine import console_log, load_config
+from repadapter_d2.data.catalog import load_datasets
+from repadapter_d2.engine import load_config
 from repadapter_d2.engine.solver import Solver, autocast_dtype
 from repadapter_d2.modeling.detector import build_detector
-from repadapter_d2.plan import machine
-from repadapter_d2.plan.decide import starting_weights
-from repadapter_d2.pretrained import load_weights
-from repadapter_d2.runs.stock import merged_file, stock_settings
-from repadapter_d2.scenes import write_scenes
+from repadapter_d2.planner.datasets import apply_datasets
+from repadapter_d2.planner.machine import apply_machine
+from repadapter_d2.planner.starting_weights import apply_weights, open_starting_weights
+from repadapter_d2.pretrained.loading import load_weights
+from repadapter_d2.runs.merging import merged_file_content, stock_settings
+from repadapter_d2.utils.logs import console_log
+from repadapter_d2.utils.scenes import write_scenes
 
 OURS = {
     "finetune": ["MODEL.TRANSFER.METHOD", "finetune"],
@@ -81,7 +83,7 @@ def inference_steps(cfg, stock, tuned):
     """Stock Detectron2's FrozenBN model, with the pretrained weights and with merged ones."""
     deployed = changed(stock_config(stock_settings(cfg)), ["MODEL.DEVICE", cfg.MODEL.DEVICE])
     plain = changed(cfg, OURS["finetune"])
-    states = {"stock": merged_file(stock, plain), "merged": merged_file(tuned, cfg)}
+    states = {"stock": merged_file_content(stock, plain), "merged": merged_file_content(tuned, cfg)}
     models = {name: build_model(deployed).eval() for name in states}
     for name, model in models.items():
         model.load_state_dict(states[name]["model"])
@@ -115,9 +117,10 @@ def measure(args, scratch):
         write_scenes(scratch, train=16, val=1, size=args.size)
     config = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml"
     cfg = load_config(config, overrides, None if has_coco else scratch)
-    machine.fit_to_machine(cfg)
-    weights = starting_weights(cfg)
-    prepare_data(cfg)
+    apply_machine(cfg)
+    weights, _ = open_starting_weights(cfg)
+    apply_weights(cfg, weights)
+    apply_datasets(cfg, load_datasets(cfg))
     seed_all_rng(0)
     with Batches(cfg).stream("training") as stream:
         batches = [next(stream) for _ in range(args.rounds + 1)]

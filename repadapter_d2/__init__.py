@@ -6,11 +6,18 @@ Detectron2 is imported on first use, so that `repadapter_d2.layers` needs only P
 import pkgutil
 from typing import Any
 
-from .errors import UserError
+from .utils.errors import UserError
 
-_ON_FIRST_USE = dict.fromkeys(["train", "Run"], "api")
-_ON_FIRST_USE |= dict.fromkeys(["add_repadapter_config", "adapt_resnet"], "modeling.builders")
-_ON_FIRST_USE |= dict.fromkeys(["MergeHook", "with_pretrained"], "stock_trainer")
+__version__ = "0.2.0"
+
+_MODULE_OF = {
+    "train": "api",
+    "Run": "api",
+    "add_repadapter_config": "modeling.builders",
+    "adapt_resnet": "modeling.builders",
+    "MergeHook": "external_trainer",
+    "with_pretrained": "external_trainer",
+}
 
 __all__ = [
     "MergeHook",
@@ -24,6 +31,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _ON_FIRST_USE:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return pkgutil.resolve_name(f"{__name__}.{_ON_FIRST_USE[name]}:{name}")
+    return pkgutil.resolve_name(f"{__name__}.{_MODULE_OF[name]}:{name}")

@@ -1,38 +1,44 @@
-"""`train` and `Run`. The command line calls these too."""
+"""`train`, `check` and `Run`. The command line calls these too."""
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode
 from detectron2.data.transforms import Augmentation, Transform
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
-from .engine.calibration import calibrated
-from .engine.fit import fit
-from .engine.isolation import isolated
-from .engine.rehearsal import rehearse, timed
-from .errors import UserError
-from .evaluation import score
-from .evaluation.page import write_report
-from .evaluation.scores import Scores, headline
-from .evaluation.spotting import Spotter
-from .export import export
-from .export.merged import Merging
-from .files import require_empty
-from .inference.single import Picture, Predictor
-from .logs import console_log, log_file, logger
+from .config.load import UserConfig, read_user_config
+from .config.values import add_flag
+from .data.checks.report import Report
+from .data.images import Picture
+from .engine.dry_run import dry_run, measure_speed
+from .engine.training import run_training
+from .evaluation.evaluate import evaluate_model, save_scores
+from .evaluation.report import write_report
+from .evaluation.scores import Scores, primary_metric
+from .export.formats import export_model
 from .modeling.detector import build_detector
-from .plan.afterwards import plan_scoring
-from .plan.decide import Plan, plan_training
-from .plan.request import given_keys, load_config
-from .pretrained import load_weights
-from .ranks import all_gather
+from .planner.eval_setup import EvalSetup, plan_evaluation
+from .planner.plan import plan_new_run, plan_resumed_run
+from .planner.resume import checkpoint_to_resume
+from .planner.warnings import auto_config_notes
+from .predict.model import InferenceModel
+from .predict.predictor import Predictor
+from .pretrained.loading import load_weights
 from .runs.folder import RunFolder
 from .runs.lock import FolderLock
+from .runs.trained_model import TrainedModel
+from .utils.comm import all_gather
+from .utils.errors import UserError
+from .utils.files import require_empty
+from .utils.logs import console_log, log_file, logger
+from .utils.seeds import preserve_global_state
 
 
 def train(
@@ -61,42 +67,78 @@ def train(
     for objects, kinds in ((augmentations, (Augmentation, Transform)), (hooks, (HookBase,))):
         if wrong := [each for each in objects if not isinstance(each, kinds)]:
             raise UserError(f"{wrong[0]!r} is not an object of Detectron2's {kinds[0].__name__}.")
-    settings = {**(options or {}), **({} if output is None else {"OUTPUT_DIR": output})}
-    overrides = [word for pair in settings.items() for word in pair]
-    request = load_config(config, overrides, data)
-    given = given_keys(request)
-    folder = RunFolder(Path(request.OUTPUT_DIR).expanduser().absolute())
-    with isolated(), log_file() as log, FolderLock(folder) as lock:
-        plan = plan_training(request, resume, augmentations, minutes, partial(timed, given=given))
-        at_end = plan.checkpoint and plan.checkpoint.step == plan.cfg.SOLVER.MAX_ITER
-        if at_end and all(all_gather(folder.summary.exists())):
-            logger.info("This run has already finished. Raise SOLVER.MAX_ITER to go on.")
+    overrides = dict(options or {})
+    add_flag(overrides, "output", "OUTPUT_DIR", output)
+    user = read_user_config(config, overrides, data, minutes)
+    return train_user_config(user, resume, augmentations, hooks)
+
+
+def train_user_config(
+    user: UserConfig,
+    resume: bool = False,
+    augmentations: Sequence[Augmentation] = (),
+    hooks: Sequence[HookBase] = (),
+) -> "Run":
+    """Plan the run, try one step, and only then write to the run folder and train."""
+    folder = RunFolder(Path(user.cfg.OUTPUT_DIR).expanduser().absolute())
+    with preserve_global_state(), log_file() as log, FolderLock(folder) as lock:
+        checkpoint = checkpoint_to_resume(folder, resume)
+        if checkpoint:
+            plan = plan_resumed_run(user, checkpoint, augmentations)
         else:
-            rehearse(plan, given)
+            measure = partial(measure_speed, overridden_keys=user.overridden_keys)
+            plan = plan_new_run(user, measure, augmentations)
+
+        is_at_end = plan.checkpoint and plan.checkpoint.step == plan.cfg.SOLVER.MAX_ITER
+        if is_at_end and all(all_gather(folder.summary.exists())):
+            logger.info(
+                "This run has already finished. Raise --epochs or SOLVER.MAX_ITER to go on."
+            )
+        else:
+            dry_run(plan, user.overridden_keys)
             lock.claim()
             log.open(folder.path)
-            fit(plan, hooks, Merging(folder, aside=plan.cfg.MODEL.DEVICE != "cpu"))
-        logger.info(what_to_deploy(folder))
+            run_training(plan, hooks)
+        if comm.is_main_process():
+            logger.info(describe_next_step(folder))
     return Run(folder.path)
 
 
-def what_to_deploy(folder: RunFolder) -> str:
-    if not (folder.merged.exists() and folder.summary.exists()):
-        return f"Predict with: repadapter predict {folder.path} IMAGES --output DIR"
+def describe_next_step(folder: RunFolder) -> str:
+    """Return the last line of a finished run's log: its score, and which folder to deploy."""
     summary = json.loads(folder.summary.read_bytes())
-    best = summary.get("best")
-    if best and best["step"] != summary["steps"] and folder.merged_best.exists():
-        last = headline(summary["scores"])
-        scores = f"AP {best['AP']:.1f} at step {best['step']}; merged/ has {last:.1f}"
-        return f"Deploy {folder.merged_best} ({scores}), not the model_*.pth files."
-    return f"Deploy {folder.merged}, not the model_*.pth files, in stock Detectron2."
+    score = primary_metric(summary["scores"]) if summary["scores"] else None
+    if score is not None and round(score, 1) == 0:
+        return (
+            "The model has an AP of 0, so it is of no use yet. Train for longer, and check the "
+            f"labels in {folder.path / 'batch.jpg'}."
+        )
+    merged = folder.merged_best if folder.merged_best.exists() else folder.merged
+    if not merged.exists():
+        return f"Predict with: repadapter predict {folder.path} IMAGES --output DIR"
+    if best := summary.get("best"):
+        return (
+            f"Deploy {merged} in stock Detectron2 (validation AP {best['AP']:.1f}, at step "
+            f"{best['step']})."
+        )
+    return f"Deploy {merged} in stock Detectron2."
+
+
+def check_user_config(user: UserConfig) -> Report:
+    """Plan a new run and try one step, as `train` does. Return the data's report, and warnings."""
+    with preserve_global_state():
+        plan = plan_new_run(user)
+        dry_run(plan, user.overridden_keys)
+    assert plan.data_report, "a dataset folder always has a report"
+    warnings = [*plan.data_report.warnings, *auto_config_notes(user, plan.cfg), *plan.warnings]
+    return dataclasses.replace(plan.data_report, warnings=warnings)
 
 
 class Run:
-    """A trained model: a run folder, its merged/ or a checkpoint."""
+    """A trained model. A run folder means its best model; a checkpoint or merged folder, itself."""
 
     def __init__(
-        self, path: str | Path, device: str | None = None, tile: int | None = None
+        self, path: str | Path, device: str | torch.device | None = None, tile: int | None = None
     ) -> None:
         self.path, self.device, self.tile = Path(path).expanduser().absolute(), device, tile
         if comm.is_main_process() and not self.path.exists():
@@ -104,12 +146,12 @@ class Run:
 
     @property
     def classes(self) -> list[str]:
-        """Their names, in the order of `pred_classes`."""
+        """The class names, in the order of `pred_classes`."""
         return list(self._predictor.classes)
 
     @property
     def threshold(self) -> float:
-        """The score from which a detection is worth showing."""
+        """The confidence from which a detection is worth showing."""
         return self._predictor.threshold
 
     @property
@@ -119,11 +161,15 @@ class Run:
             raise UserError(f"{self.path} is not the folder of a finished run.")
         return json.loads(file.read_bytes())
 
-    def predict(self, image: Picture | Sequence[Picture]) -> Any:
-        """`Instances` for a path, a PIL image or an RGB array, and a list of them for a list."""
+    def predict(self, image: Picture | Sequence[Picture], threshold: float | None = None) -> Any:
+        """Return `Instances` for a path, a PIL image or an RGB array, or a list for a list.
+
+        With a `threshold`, only the detections of at least that confidence are returned.
+        """
         if isinstance(image, list | tuple):
-            return [self._predictor(each) for each in image]
-        return self._predictor(image)  # type: ignore[arg-type]
+            return [self.predict(each, threshold) for each in image]
+        instances = self._predictor(image)  # type: ignore[arg-type]
+        return instances if threshold is None else instances[instances.scores >= float(threshold)]
 
     def evaluate(
         self,
@@ -132,51 +178,55 @@ class Run:
         options: Mapping[str, Any] | None = None,
     ) -> Scores:
         """Score the run's validation split, or the folder `data`. The report goes to `output`."""
-        settings = {"MODEL.DEVICE": self.device, **(options or {})}
-        settings |= {} if self.tile is None else {"INPUT.TILE": self.tile}
-        request = load_config(None, [word for pair in settings.items() for word in pair], data)
+        overrides = dict(options or {})
+        add_flag(overrides, "--device", "MODEL.DEVICE", self.device)
+        add_flag(overrides, "--tile", "INPUT.TILE", self.tile)
+        user = read_user_config(None, overrides, data)
         if output is not None:
             require_empty(Path(output))
-        with isolated(), log_file():
-            return assess(
-                plan_scoring(request, str(self.path)), None, Path(output) if output else None
-            )
+        with preserve_global_state(), log_file():
+            setup = plan_evaluation(user, self.path)
+            model = build_inference_model(setup)
+            results = evaluate_model(setup.cfg, model, setup.cfg.DATASETS.TEST)
+            if results and output is not None:
+                write_report(
+                    Path(output), results[0], model.mapper.read, setup.path.name, setup.threshold
+                )
+                logger.info(f"Report: {Path(output) / 'report.html'}")
+        return results[0].scores if results else {}
 
     def export(
         self, format: str = "detectron2", output: str | Path | None = None, int8: bool = False
     ) -> Path:
-        """Write "detectron2", "onnx", "torchscript" or "torchvision". Returns the folder."""
+        """Write "detectron2", "onnx", "torchscript" or "torchvision". Return the folder."""
         with console_log():
-            return export(self.path, format, output, device=self.device or "cpu", int8=int8)
+            return export_model(self.path, format, output, device=self.device or "cpu", int8=int8)
 
     @cached_property
     def _predictor(self) -> Predictor:
         return Predictor(self.path, self.device, self.tile)
 
 
-def train_config(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
-    """`train`, but the main rank returns the run's summary."""
-    run = train(cfg, resume=resume)
-    return run.summary if comm.is_main_process() else {}
+def evaluate_user_config(user: UserConfig, weights: str = "") -> Scores:
+    """Do `train --eval-only`: score `weights`, else the run in OUTPUT_DIR, else MODEL.WEIGHTS."""
+    folder = RunFolder(user.cfg.OUTPUT_DIR)
+    source = weights or (folder.path if folder.model_path() else user.cfg.MODEL.WEIGHTS)
+    if not source:
+        raise UserError(f"Nothing to score: no checkpoint in {folder.path}, and no MODEL.WEIGHTS.")
+    with preserve_global_state(), log_file() as log:
+        setup = plan_evaluation(user, source)
+        log.open(folder.path)
+        results = evaluate_model(setup.cfg, build_inference_model(setup), setup.cfg.DATASETS.TEST)
+        save_scores(folder.path, results)
+    return results[0].scores if results else {}
 
 
-def score_config(cfg: CfgNode, weights: str = "") -> Scores:
-    """Score `weights`, else the last checkpoint in OUTPUT_DIR, else MODEL.WEIGHTS."""
-    with isolated(), log_file() as log:
-        plan = plan_scoring(load_config(cfg), weights)
-        log.open(Path(plan.cfg.OUTPUT_DIR))
-        return assess(plan, Path(plan.cfg.OUTPUT_DIR), None)
-
-
-def assess(plan: Plan, run_folder: Path | None, report: Path | None) -> Scores:
-    cfg, model = plan.cfg, build_detector(plan.cfg)
-    if plan.checkpoint:
-        calibrated(plan.checkpoint, cfg.MODEL.DEVICE, cfg.DATASETS).restore(model)
-    elif plan.weights and (missing := load_weights(model, plan.weights, cfg, tuple)):
-        raise UserError(f"{cfg.MODEL.WEIGHTS} has no {missing[0]} that fits this config.")
-    logger.info(f"Scoring {cfg.MODEL.WEIGHTS}")
-    spot = Spotter(model.eval(), cfg)
-    outcome = score(cfg, spot, run_folder)
-    if outcome and report:
-        write_report(report, outcome, spot.mapper.read, Path(cfg.MODEL.WEIGHTS).name)
-    return outcome.scores if outcome else {}
+def build_inference_model(setup: EvalSetup) -> InferenceModel:
+    """Build the detector that is to be scored, and load its weights."""
+    cfg, detector = setup.cfg, build_detector(setup.cfg)
+    if isinstance(setup.model, TrainedModel):
+        setup.model.restore(detector)
+    elif missing := load_weights(detector, setup.model, cfg, batches=list):
+        raise UserError(f"{setup.path} has no {missing[0]} that fits this config.")
+    logger.info(f"Scoring {setup.path}")
+    return InferenceModel(detector.eval(), cfg)

@@ -12,21 +12,26 @@ from detectron2.config import CfgNode
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
-from .api import train
-from .config import as_builtins, flatten
-from .errors import Diverged, UserError
-from .evaluation.curves import save_figure
-from .evaluation.scores import headline
-from .files import write_atomically, write_json
-from .logs import logger
+from .api import train_user_config
+from .config.defaults import default_values
+from .config.load import UserConfig, load_config, read_user_config
+from .config.nodes import as_builtins, flatten
+from .config.values import coerce_value, parse_overrides
+from .evaluation.plots import save_figure
+from .evaluation.scores import primary_metric
 from .methods import build_method
-from .plan.request import load_config
 from .runs.folder import RunFolder
+from .utils.errors import Diverged, UserError
+from .utils.files import write_atomically, write_json
+from .utils.logs import logger
 
 DEFAULT_ROW = "default"
 #: What Detectron2's own configs do to a backbone.
-DEFAULT_OVERRIDES = ["MODEL.TRANSFER.METHOD", "finetune", "MODEL.RESNETS.NORM", "FrozenBN"]
-DEFAULT_OVERRIDES += ["MODEL.BACKBONE.FREEZE_AT", "2"]
+DEFAULT_OVERRIDES = {
+    "MODEL.TRANSFER.METHOD": "finetune",
+    "MODEL.RESNETS.NORM": "FrozenBN",
+    "MODEL.BACKBONE.FREEZE_AT": 2,
+}
 
 
 def compare_methods(
@@ -37,27 +42,32 @@ def compare_methods(
     seeds: Sequence[int | str],
     output: str | Path | None = None,
 ) -> list[dict[str, Any]]:
-    """Run each row, "NAME" or "NAME:KEY=VALUE,...", at each seed. Finished runs are skipped."""
-    if not any(row.partition(":")[0] == DEFAULT_ROW for row in methods):
+    """Train each method, "NAME" or "NAME:KEY=VALUE,...", with each seed, and write the table.
+
+    Finished runs are not trained again. Returns the table's rows.
+    """
+    if not any(method.partition(":")[0] == DEFAULT_ROW for method in methods):
         methods = [DEFAULT_ROW, *methods]
+    shared = parse_overrides(overrides)
     folder = Path(output or Path(load_config(config_file, overrides).OUTPUT_DIR) / "compare")
-    runs: dict[str, dict[Any, CfgNode]] = {row: {} for row in methods}
-    for row, configs in runs.items():
+    # Every run is checked before the first one starts.
+    runs: dict[str, dict[int, UserConfig]] = {method: {} for method in methods}
+    for method, by_seed in runs.items():
         for seed in seeds:
-            cfg = load_config(config_file, [*overrides, *row_overrides(row), "SEED", seed], data)
-            place = folder / quote(row, safe="=,") / f"seed_{cfg.SEED}"
-            cfg = load_config(cfg, ["OUTPUT_DIR", place])
-            build_method(cfg)
-            refuse_other_settings(cfg)
-            configs[cfg.SEED] = cfg
+            seed = coerce_value("--seeds", "SEED", seed, default_values())
+            run_folder = folder / quote(method, safe="=,") / f"seed_{seed}"
+            settings = shared | method_overrides(method) | {"SEED": seed, "OUTPUT_DIR": run_folder}
+            user = by_seed[seed] = read_user_config(config_file, settings, data)
+            build_method(user.cfg)
+            refuse_changed_settings(user.cfg)
 
     rows = []
-    for row, configs in runs.items():
+    for method, by_seed in runs.items():
         summaries = []
-        for seed, cfg in configs.items():
-            logger.info(f"\n== {row}, seed {seed}")
-            summaries.append(outcome(cfg))
-        rows.append(summarise(row, summaries, cfg))
+        for seed, user in by_seed.items():
+            logger.info(f"\n== {method}, seed {seed}")
+            summaries.append(finish_run(user))
+        rows.append(summarise_method(method, summaries, user.cfg))
     table = markdown_table(rows)
     write_json(folder / "results.json", {"format": 1, "rows": rows})
     write_atomically(folder / "results.md", table + "\n")
@@ -66,65 +76,82 @@ def compare_methods(
     return rows
 
 
-def row_overrides(row: str) -> list[str]:
-    name, _, settings = row.partition(":")
-    overrides = list(DEFAULT_OVERRIDES) if name == DEFAULT_ROW else ["MODEL.TRANSFER.METHOD", name]
+def method_overrides(method: str) -> dict[str, Any]:
+    """Return the config keys that "NAME" or "NAME:KEY=VALUE,..." stands for."""
+    name, _, settings = method.partition(":")
+    overrides: dict[str, Any] = {"MODEL.TRANSFER.METHOD": name}
+    if name == DEFAULT_ROW:
+        overrides = dict(DEFAULT_OVERRIDES)
     # A comma starts a new setting only before a key, so that values may be lists.
     for setting in re.split(r",(?=[A-Z][A-Z0-9_.]*=)", settings) if settings else []:
         key, equals, value = setting.partition("=")
         if not equals:
-            raise UserError(f"Write the method {row!r} as NAME or NAME:KEY=VALUE,KEY=VALUE.")
-        overrides += [key, value]
+            raise UserError(f"Write the method {method!r} as NAME or NAME:KEY=VALUE,KEY=VALUE.")
+        overrides[key] = value
     return overrides
 
 
-def request(cfg: CfgNode) -> tuple[Path, dict[str, Any]]:
-    """Where a run's unresolved settings are kept, and what they are."""
+def settings_file(cfg: CfgNode) -> Path:
+    """Return the file, beside a run's folder, that keeps the settings that it was started with."""
+    return Path(cfg.OUTPUT_DIR).with_suffix(".json")
+
+
+def comparable_settings(cfg: CfgNode) -> dict[str, Any]:
+    """Return the config in a form that does not depend on the working directory."""
     settings = as_builtins(cfg)
-    settings["DATASETS"]["DIR"] = cfg.DATASETS.DIR and str(Path(cfg.DATASETS.DIR).resolve())
-    return Path(settings.pop("OUTPUT_DIR")).with_suffix(".json"), settings
+    del settings["OUTPUT_DIR"]
+    if cfg.DATASETS.DIR:
+        settings["DATASETS"]["DIR"] = str(Path(cfg.DATASETS.DIR).resolve())
+    return settings
 
 
-def refuse_other_settings(cfg: CfgNode) -> None:
-    path, settings = request(cfg)
-    if Path(cfg.OUTPUT_DIR).exists() and path.exists():
-        # Keys that a later release added are no difference.
-        now = dict(flatten(settings))
-        for key, value in flatten(json.loads(path.read_bytes())):
-            if now.get(key, value) != value:
-                raise UserError(
-                    f"{cfg.OUTPUT_DIR} was run with {key} {value!r}, not {now[key]!r}. "
-                    "Choose another --output."
-                )
+def refuse_changed_settings(cfg: CfgNode) -> None:
+    """Refuse to reuse a run that was started with other settings."""
+    if not (Path(cfg.OUTPUT_DIR).exists() and settings_file(cfg).exists()):
+        return
+    now = dict(flatten(comparable_settings(cfg)))
+    for key, value in flatten(json.loads(settings_file(cfg).read_bytes())):
+        if key in now and now[key] != value:
+            raise UserError(
+                f"{cfg.OUTPUT_DIR} was run with {key} {value!r}, not {now[key]!r}. "
+                "Choose another --output."
+            )
 
 
-def outcome(cfg: CfgNode) -> dict[str, Any] | None:
-    """A run's summary, after doing what is left of it. None if it diverged."""
-    folder = RunFolder(cfg.OUTPUT_DIR)
+def finish_run(user: UserConfig) -> dict[str, Any] | None:
+    """Train what is left of a run. Return its summary, or None if it diverged."""
+    folder = RunFolder(user.cfg.OUTPUT_DIR)
     diverged = folder.path / "diverged.txt"
     if folder.summary.exists() or diverged.exists():
         logger.info("Already finished.")
     else:
-        write_json(*request(cfg))
+        write_json(settings_file(user.cfg), comparable_settings(user.cfg))
         try:
-            train(cfg, resume=folder.holds_a_run())
+            train_user_config(user, resume=folder.holds_a_run())
         except Diverged as error:
             logger.warning("This run diverged, and counts as 0 AP.")
             write_atomically(diverged, f"{error}\n")
     return json.loads(folder.summary.read_bytes()) if folder.summary.exists() else None
 
 
-def summarise(row: str, outcomes: list[dict[str, Any] | None], cfg: CfgNode) -> dict[str, Any]:
-    task = "keypoint" if cfg.MODEL.KEYPOINT_ON else "mask" if cfg.MODEL.MASK_ON else "box"
-    finished = [summary for summary in outcomes if summary]
+def summarise_method(
+    method: str, summaries: list[dict[str, Any] | None], cfg: CfgNode
+) -> dict[str, Any]:
+    """Return one row of the table from the summaries of a method's runs."""
+    task = "box"
+    if cfg.MODEL.KEYPOINT_ON:
+        task = "keypoint"
+    elif cfg.MODEL.MASK_ON:
+        task = "mask"
+    finished = [summary for summary in summaries if summary]
     if not all(summary["scores"] for summary in finished):
         raise UserError("There is nothing to compare on: DATASETS.TEST is empty.")
-    scores = [headline(summary["scores"]) if summary else 0.0 for summary in outcomes]
+    scores = [primary_metric(summary["scores"]) if summary else 0.0 for summary in summaries]
     return {
-        "method": row,
+        "method": method,
         "metric": f"{task} AP",
         "scores": scores,
-        "diverged": len(outcomes) - len(finished),
+        "diverged": len(summaries) - len(finished),
         "mean": statistics.mean(scores),
         "spread": statistics.stdev(scores) if len(scores) > 1 else 0.0,
         "trainable_parameters": finished[0]["trainable_parameters"] if finished else 0,
@@ -133,20 +160,24 @@ def summarise(row: str, outcomes: list[dict[str, Any] | None], cfg: CfgNode) -> 
 
 
 def markdown_table(rows: list[dict[str, Any]]) -> str:
-    cells = [
-        [
-            "`{}`".format(row["method"].replace("|", r"\|").replace("`", "'")),
-            f"{row['mean']:.1f} ± {row['spread']:.1f}"
-            if row["scores"][1:]
-            else f"{row['mean']:.1f}",
-            ", ".join(f"{score:.1f}" for score in row["scores"])
-            + (f" ({row['diverged']} diverged)" if row["diverged"] else ""),
-            f"{row['trainable_parameters'] / 1e6:.2f} M",
-            f"{row['seconds'] / 60:.1f} min",
-        ]
-        for row in rows
+    cells = []
+    for row in rows:
+        name = row["method"].replace("|", r"\|").replace("`", "'")
+        mean = f"{row['mean']:.1f}"
+        if len(row["scores"]) > 1:
+            mean += f" ± {row['spread']:.1f}"
+        each_seed = ", ".join(f"{score:.1f}" for score in row["scores"])
+        if row["diverged"]:
+            each_seed += f" ({row['diverged']} diverged)"
+        parameters = f"{row['trainable_parameters'] / 1e6:.2f} M"
+        cells.append([f"`{name}`", mean, each_seed, parameters, f"{row['seconds'] / 60:.1f} min"])
+    headers = [
+        "Method",
+        f"{rows[0]['metric']}, mean ± SD",
+        "Each seed",
+        "Trainable",
+        "Time per run",
     ]
-    headers = ["Method", f"{rows[0]['metric']}, mean ± SD", "Each seed", "Trainable", "Time a run"]
     return tabulate(cells, headers, tablefmt="github", disable_numparse=True)
 
 

@@ -11,29 +11,32 @@ import yaml
 from detectron2.engine import DefaultPredictor
 from PIL import Image
 
-from .api import train
-from .config import derived, stock_config
+from .api import train_user_config
+from .config.defaults import stock_config
+from .config.load import read_user_config
+from .config.nodes import with_overrides
+from .config.values import parse_overrides
 from .data.images import read_rgb
-from .drawing import contact_sheet, draw_detections
-from .files import require_empty, save_image
-from .logs import logger
-from .plan.request import load_config
-from .scenes import write_scenes
+from .utils.drawing import contact_sheet, draw_detections
+from .utils.files import require_empty, save_image
+from .utils.logs import logger
+from .utils.scenes import write_scenes
 
 SIZE = 128
 
 
 def run_demo(output: str | Path | None = None, overrides: Sequence[Any] = ()) -> None:
-    names = itertools.chain(["demo"], (f"demo_{number}" for number in itertools.count(2)))
-    folder = Path(output or next(p for p in map(Path("output").joinpath, names) if not p.exists()))
+    """Generate scenes, train on them, and draw what stock Detectron2 finds with the result."""
+    folder = Path(output) if output else unused_demo_folder()
     require_empty(folder)
     scenes = folder / "scenes"
-    cfg = load_config("custom/demo.yaml", [*overrides, "OUTPUT_DIR", folder], scenes)
+    settings = parse_overrides(overrides) | {"OUTPUT_DIR": folder}
+    user = read_user_config("custom/demo.yaml", settings, scenes)
     write_scenes(scenes, train=200, val=40, size=SIZE)
-    summary = train(cfg).summary
+    summary = train_user_config(user).summary
     picture = folder / "predictions.png"
     save_image(
-        stock_predictions(folder / "merged", sorted(scenes.glob("images/val_*"))[:8]), picture
+        stock_predictions(folder / "merged_best", sorted(scenes.glob("images/val_*"))[:8]), picture
     )
 
     box, mask = summary["scores"]["bbox"], summary["scores"]["segm"]
@@ -44,14 +47,20 @@ def run_demo(output: str | Path | None = None, overrides: Sequence[Any] = ()) ->
         f"Merge error:  {summary['merge_error']:.1e} (relative)\n"
         f"Predictions:  {picture}\n"
         f"Curves:       {folder / 'report.png'}\n"
-        f"Stock model:  {folder / 'merged'}"
+        f"Stock model:  {folder / 'merged_best'}"
     )
 
 
+def unused_demo_folder() -> Path:
+    """Return output/demo, or the first of output/demo_2, output/demo_3, ... that is free."""
+    names = itertools.chain(["demo"], (f"demo_{number}" for number in itertools.count(2)))
+    return next(path for name in names if not (path := Path("output", name)).exists())
+
+
 def stock_predictions(merged: Path, files: list[Path]) -> Image.Image:
-    """A sheet, four across, of what Detectron2's own predictor finds."""
+    """Return a contact sheet of what Detectron2's own predictor finds in the files."""
     cfg = stock_config(yaml.safe_load((merged / "config.yaml").read_bytes()))
-    predictor = DefaultPredictor(derived(cfg, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.5}))
+    predictor = DefaultPredictor(with_overrides(cfg, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.5}))
     classes = json.loads((merged / "classes.json").read_bytes())
     images = [Image.fromarray(read_rgb(file)).resize((2 * SIZE, 2 * SIZE)) for file in files]
     found = [predictor(np.array(image)[:, :, ::-1])["instances"] for image in images]

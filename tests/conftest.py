@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from repadapter_d2.engine import train
-from repadapter_d2.scenes import write_scenes
+from repadapter_d2.utils.scenes import write_scenes
 
-from .support import tiny_config
+from .support import tiny_config, train
 
 
 @pytest.fixture(params=["cpu", "cuda"][: 1 + torch.cuda.is_available()])

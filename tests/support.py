@@ -49,9 +49,54 @@ def words(settings):
 
 
 def tiny_config(data, output, settings=None):
-    from repadapter_d2.engine import load_config  # Here, so that tests/layers needs no Detectron2.
+    from repadapter_d2.engine import load_config
 
     return load_config(CONFIG, words(TINY | {"OUTPUT_DIR": output} | (settings or {})), data)
+
+
+def train(cfg, resume=False):
+    """Train from a config, and return the run's summary."""
+    from detectron2.utils import comm
+
+    from repadapter_d2 import api
+
+    run = api.train(cfg, resume=resume)
+    return run.summary if comm.is_main_process() else {}
+
+
+def evaluate(cfg, weights=""):
+    """Score as `train --eval-only` does."""
+    from repadapter_d2 import api
+    from repadapter_d2.config.load import read_user_config
+
+    return api.evaluate_user_config(read_user_config(cfg), weights)
+
+
+def prepare_data(cfg, training=True):
+    """Load the config's data and complete it, as the planner does. Count the training images."""
+    from repadapter_d2.data.catalog import load_datasets
+    from repadapter_d2.planner.datasets import apply_datasets
+
+    datasets = load_datasets(cfg, training=training)
+    apply_datasets(cfg, datasets)
+    return len(datasets.train_records)
+
+
+def starting_weights(cfg):
+    """Open MODEL.WEIGHTS and set its preprocessing, as the planner does."""
+    from repadapter_d2.planner.starting_weights import apply_weights, open_starting_weights
+
+    weights, _ = open_starting_weights(cfg)
+    apply_weights(cfg, weights)
+    return weights
+
+
+def set_preprocessing(cfg, weights):
+    from repadapter_d2.config.nodes import set_key
+    from repadapter_d2.pretrained.preprocessing import resolve_preprocessing
+
+    for key, value in resolve_preprocessing(cfg, weights).items():
+        set_key(cfg, key, value)
 
 
 def train_arguments(data, output, settings=None, flags=()):

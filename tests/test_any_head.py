@@ -18,8 +18,9 @@ import repadapter_d2
 from repadapter_d2 import MergeHook, UserError, adapt_resnet, layers, with_pretrained
 from repadapter_d2.cli import main
 from repadapter_d2.data.checks.keypoints import mirror_pairs
-from repadapter_d2.engine import Interrupted, export, load_config
-from repadapter_d2.evaluation import build_evaluator
+from repadapter_d2.engine import Interrupted, load_config
+from repadapter_d2.evaluation.evaluate import build_evaluator
+from repadapter_d2.export.formats import export_model
 
 from .engine.test_resume import Stop
 from .support import (
@@ -123,7 +124,7 @@ def test_two_steps_to_a_strictly_loaded_stock_model(pointed, tmp_path, name):
             assert_close(actual, expected, 1e-3)
     assert json.loads((tmp_path / "merged/classes.json").read_text())[0] == "disc"
     (tmp_path / "config.yaml").write_text(trainer.cfg.dump())
-    assert export(tmp_path) == tmp_path / "merged_final"
+    assert export_model(tmp_path / "model_final.pth") == tmp_path / "merged_final"
 
 
 def test_a_key_that_the_stock_trainer_ignores_gets_one_warning(pointed, tmp_path, caplog):
@@ -190,9 +191,9 @@ def test_retinanets_expression_is_read_but_no_other_is_run(tmp_path):
 def test_keypoints_flip_by_their_names_and_score_by_oks(pointed):
     from detectron2.structures import Boxes, Instances
 
-    from repadapter_d2.data import prepare_data
     from repadapter_d2.data.batches import Batches
-    from repadapter_d2.plan.decide import starting_weights
+
+    from .support import prepare_data, starting_weights
 
     cfg = load_config("custom/keypoint_rcnn_R_18_FPN.yaml", words(TINY), pointed)
     starting_weights(cfg), prepare_data(cfg)
@@ -259,6 +260,6 @@ def test_the_lazy_config_example(scenes, tmp_path):
     config.write_text(example.read_text().replace("num_classes=80", "num_classes=4"))
     cfg = LazyConfig.load(str(config))
     cfg.model.backbone.bottom_up = cfg.model.backbone.bottom_up.resnet
-    for folder in (run / "merged", export(run, config_file=config)):
+    for folder in (run / "merged", export_model(run, config_file=config)):
         instantiate(cfg.model).load_state_dict(load(folder / "model.pth")["model"], strict=True)
     assert json.loads((run / "merged/classes.json").read_text())[0] == "disc"

@@ -4,7 +4,6 @@ import logging
 import os
 import pickle
 import random
-import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,7 +42,7 @@ def test_it_gives_the_commands_model_and_the_process_back(scenes, tmp_path, caps
     run = repadapter_d2.train(CONFIG, scenes, tmp_path / "run", TINY | {"CUDNN_BENCHMARK": True})
     run.evaluate(), run.predict(scenes / "images/val_001.png"), run.export("torchscript")
     assert process_state() == before
-    assert re.search(r"Training: +0%.*0/4", capsys.readouterr().err)
+    assert capsys.readouterr().err == ""  # No progress bar, since this is not a terminal.
     ours, theirs = (load(tmp_path / n / "merged/model.pth")["model"] for n in ("run", "command"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
@@ -100,7 +99,7 @@ def test_a_run_predicts_scores_and_exports(trained, scenes, tmp_path):
     with pytest.raises(UserError, match="uint8"):
         run.predict(np.zeros((3, 64, 64)))
     assert run.evaluate() == run.evaluate(scenes) == run.summary["scores"]
-    merged = Run(trained / "merged").evaluate(scenes)
+    merged = Run(trained / "merged_best").evaluate(scenes)
     assert merged["segm"]["AP"] == pytest.approx(run.summary["scores"]["segm"]["AP"], abs=0.05)
     assert (run.export("onnx", tmp_path / "onnx") / "model.onnx").exists()
     with pytest.raises(UserError, match="no run at"):

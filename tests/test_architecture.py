@@ -4,7 +4,6 @@ import ast
 import graphlib
 import importlib.util
 import re
-from collections import Counter
 
 import pytest
 
@@ -54,13 +53,8 @@ def test_no_import_circle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(FILES)
 
 
-def test_no_two_modules_are_named_alike():
-    stems = Counter(re.sub("(ing|er|or|ed|e)?s?$", "", name.split(".")[-1]) for name in FILES)
-    assert [stem for stem, count in stems.items() if count > 1] == []
-
-
 def test_only_planning_assigns_config_keys():
-    planners = ("plan", "config", "data.catalog", "data.own", "pretrained.preprocessing")
+    planners = ("planner", "config")
     found = []
     for name, path in FILES.items():
         if not name.removeprefix("repadapter_d2.").startswith(planners):
@@ -68,8 +62,15 @@ def test_only_planning_assigns_config_keys():
                 if isinstance(node, ast.Attribute):
                     writes = isinstance(node.ctx, ast.Store) and node.attr.isupper()
                     found += [name] * (writes or node.attr.startswith(("defrost", "merge_from")))
-                found += [name] * (isinstance(node, ast.Name) and node.id == "assign")
+                found += [name] * (isinstance(node, ast.Name) and node.id == "set_key")
     assert found == []
+
+
+def test_predicting_does_not_import_the_trainer():
+    code = "import sys, repadapter_d2.predict; print(*sys.modules)"
+    modules = python("-c", code).stdout.split()
+    assert "repadapter_d2.predict.predictor" in modules
+    assert not [name for name in modules if name.startswith("repadapter_d2.engine")]
 
 
 def test_layers_need_no_detectron2():

@@ -9,7 +9,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_backbone, build_resnet_backbone
 
 from repadapter_d2 import UserError, add_repadapter_config
-from repadapter_d2.engine import export
+from repadapter_d2.export.formats import export_model
 from repadapter_d2.layers import RepAdapterConv2d
 from repadapter_d2.methods import build_method
 
@@ -101,5 +101,5 @@ def test_stock_default_trainer_with_a_stock_pickle(scenes, tmp_path):
     assert block.norm.running_mean.ne(state["res3.0.shortcut.norm.running_mean"]).all()
 
     (tmp_path / "config.yaml").write_text(cfg.dump())
-    merged = load(export(tmp_path) / "model.pth")["model"]
+    merged = load(export_model(tmp_path) / "model.pth")["model"]
     assert_close(merged["backbone.bottom_up.res3.0.shortcut.weight"], block.merged()[0], 1e-6)

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from repadapter_d2.cli import main
-from repadapter_d2.compare import compare_methods, row_overrides
+from repadapter_d2.compare import compare_methods, method_overrides
 from repadapter_d2.engine import load_config
-from repadapter_d2.evaluation.curves import learned, pretrained_scales
+from repadapter_d2.evaluation.plots import learned, pretrained_scales
 from repadapter_d2.layers import RepAdapterConv2d
 
 from .support import CONFIG, TINY, randomise_norms, words
@@ -46,12 +46,11 @@ def test_an_unknown_method_is_refused_before_any_run(scenes, tmp_path):
 
 
 def test_a_row_takes_settings_with_commas():
-    assert row_overrides("lora:SOLVER.STEPS=(1,2),SEED=3")[2:] == [
-        "SOLVER.STEPS",
-        "(1,2)",
-        "SEED",
-        "3",
-    ]
+    assert method_overrides("lora:SOLVER.STEPS=(1,2),SEED=3") == {
+        "MODEL.TRANSFER.METHOD": "lora",
+        "SOLVER.STEPS": "(1,2)",
+        "SEED": "3",
+    }
 
 
 def test_the_reports_rates_and_angles():

@@ -10,9 +10,8 @@ import torch
 from detectron2.engine import HookBase
 
 import repadapter_d2
-from repadapter_d2 import api
-from repadapter_d2.engine import Checkpoint, RunFolder, export
-from repadapter_d2.export import merged
+from repadapter_d2.engine import Checkpoint, RunFolder, checkpointing
+from repadapter_d2.export.formats import export_model
 from repadapter_d2.runs import checkpoint as checkpoints
 
 from .support import CONFIG, ROOT, TINY, load, python
@@ -29,7 +28,7 @@ def test_a_run_trains_predicts_and_exports(scenes, tmp_path, device, norm):
     repadapter_d2.train(CONFIG, scenes, tmp_path, options)
     assert all(tensor.is_cpu for tensor in load(tmp_path / "model_final.pth")["model"].values())
     assert len(repadapter_d2.Run(tmp_path, device).predict(scenes / "images/val_001.png"))
-    script = torch.jit.load(export(tmp_path, "torchscript", device=device) / "model.ts")
+    script = torch.jit.load(export_model(tmp_path, "torchscript", device=device) / "model.ts")
     assert script(torch.rand(3, 64, 64, device=device))[0].device.type == device
 
 
@@ -53,10 +52,8 @@ def test_a_syncbn_run_from_gpus_is_scored_and_resumed_on_a_cpu(trained, tmp_path
     model = checkpoint.cfg.MODEL
     model.DEVICE, model.RESNETS.NORM, model.FPN.NORM = "cuda", saved, saved
     folder.add(dataclasses.replace(checkpoint, devices=2))
-    run = repadapter_d2.Run(folder.path)
-    assert run.evaluate()["bbox"]["AP"] == pytest.approx(
-        run.summary["scores"]["bbox"]["AP"], abs=0.05
-    )
+    score = repadapter_d2.Run(folder.final).evaluate()["segm"]["AP"]
+    assert score == pytest.approx(repadapter_d2.Run(folder.path).summary["last"]["AP"], abs=0.05)
     options = {"MODEL.RESNETS.NORM": "SyncBN", "SOLVER.MAX_ITER": 101}
     assert (
         repadapter_d2.train(output=folder.path, options=options, resume=True).summary["steps"]
@@ -77,8 +74,8 @@ def test_momentum_saved_in_a_gpus_layout_resumes_the_same(scenes, tmp_path):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
-def test_training_goes_on_while_a_merge_runs_aside(scenes, tmp_path, monkeypatch):
-    stepped, write = threading.Event(), merged.write_merged
+def test_training_goes_on_while_a_merge_runs_in_the_background(scenes, tmp_path, monkeypatch):
+    stepped, write = threading.Event(), checkpointing.write_merged
 
     class Later(HookBase):
         def after_step(self):
@@ -89,8 +86,9 @@ def test_training_goes_on_while_a_merge_runs_aside(scenes, tmp_path, monkeypatch
         assert stepped.wait(60)
         return write(*args)
 
-    monkeypatch.setattr(merged, "write_merged", slow)
-    monkeypatch.setattr(api, "Merging", lambda folder, aside: merged.Merging(folder, True))
+    monkeypatch.setattr(checkpointing, "write_merged", slow)
+    exporter = checkpointing.MergedExporter
+    monkeypatch.setattr(checkpointing, "MergedExporter", lambda folder, **_: exporter(folder, True))
     options = TINY | {"SOLVER.CHECKPOINT_PERIOD": 2}
     run = repadapter_d2.train(CONFIG, scenes, tmp_path, options, hooks=[Later()])
     key = "roi_heads.box_head.fc1.weight"

@@ -14,10 +14,10 @@ from torch.nn.functional import interpolate
 
 from repadapter_d2 import Run, UserError
 from repadapter_d2.cli import main
-from repadapter_d2.engine import Checkpoint, export, train
-from repadapter_d2.export import write_export
+from repadapter_d2.engine import Checkpoint
+from repadapter_d2.export.formats import export_model, write_export
 
-from .support import ROOT, assert_close, load, python, tiny_config
+from .support import ROOT, assert_close, load, python, tiny_config, train
 
 STOCK_ONLY = """
 import json, sys
@@ -102,7 +102,7 @@ def test_export_from_a_lone_checkpoint_equals_the_hooks(trained, tmp_path):
 def test_export_overwrites_nothing(trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     assert main(["export", str(run), "--output", str(run)]) == 2
-    assert export(run / "model_0000049.pth") == run / "merged_0000049"
+    assert export_model(run / "model_0000049.pth") == run / "merged_0000049"
     for name in ("config.yaml", "merged/model.pth"):
         assert (run / name).read_bytes() == (trained / name).read_bytes()
 
@@ -136,7 +136,7 @@ def test_onnx_and_torchscript_run_alone_at_any_size(trained, scenes, tmp_path, m
     checkpoint.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = max([0.05, *blank]) + 0.001
     model, cfg = checkpoint.detector()
     for kind in ("torchscript", "onnx"):
-        write_export(kind, model, cfg, checkpoint.image, tmp_path / kind)
+        write_export(kind, model, cfg, tmp_path / kind)
     assert json.loads((tmp_path / "onnx/model.json").read_text())["classes"] == cfg.DATASETS.CLASSES
 
     torch.save(images, tmp_path / "images.pth")
@@ -156,7 +156,7 @@ def test_torchvision_and_timm_load_the_backbone(scenes, tmp_path):
     real = {"MODEL.WEIGHTS": "hf://timm/resnet50.a1_in1k", "MODEL.RESNETS.RES2_OUT_CHANNELS": 256}
     real |= {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64, "MODEL.RESNETS.WIDTH_PER_GROUP": 64}
     train(tiny_config(scenes, tmp_path, real | {"SOLVER.MAX_ITER": 2, "SOLVER.WARMUP_ITERS": 0}))
-    state = load(export(tmp_path, "torchvision") / "backbone.pth")
+    state = load(export_model(tmp_path, "torchvision") / "backbone.pth")
     x = torch.randn(1, 3, 64, 64)
     model, _ = Checkpoint.load(tmp_path / "model_final.pth").detector()
     expected = model.backbone.bottom_up(x)["res5"].mean((2, 3))
@@ -168,11 +168,11 @@ def test_torchvision_and_timm_load_the_backbone(scenes, tmp_path):
 
 def test_torchvision_is_refused_with_the_stride_in_the_1x1(trained, tmp_path):
     with pytest.raises(UserError, match="stride in the 1x1"):
-        export(trained, "torchvision", tmp_path)
+        export_model(trained, "torchvision", tmp_path)
 
 
 def test_the_manuals_onnx_snippet_gives_predicts_results_without_pytorch(trained, scenes, tmp_path):
-    folder = export(trained, "onnx", tmp_path / "output/mine/onnx")
+    folder = export_model(trained, "onnx", tmp_path / "output/mine/onnx")
     exif = Image.Exif()
     exif[274] = 6
     photo = Image.open(scenes / "images/val_001.png").resize((333, 250))

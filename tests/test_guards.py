@@ -6,9 +6,11 @@ from detectron2.structures import Boxes, Instances
 
 from repadapter_d2 import UserError
 from repadapter_d2.engine import Checkpoint
-from repadapter_d2.export import WRITERS, traceable, write_export
-from repadapter_d2.export.verify import checked_error, compare
+from repadapter_d2.export import traceable
+from repadapter_d2.export.formats import WRITERS, write_export
+from repadapter_d2.export.verify import check_detections
 from repadapter_d2.methods.rep_adapter import RepAdapter
+from repadapter_d2.runs.verify_merge import check_features
 
 
 @pytest.fixture
@@ -20,7 +22,7 @@ def checkpoint(trained):
 
 def refused(kind, checkpoint, folder, cause):
     with pytest.raises(UserError, match=cause):
-        write_export(kind, *checkpoint.detector(), checkpoint.image, folder / "out")
+        write_export(kind, *checkpoint.detector(), folder / "out")
     assert not list(folder.iterdir())
 
 
@@ -42,9 +44,9 @@ def test_zeros_do_not_hide_in_large_float32_rounding():
     x = torch.rand(1000).double() + 1
     exact = Chaotic()(x)["y"]
     assert (Chaotic()(x.float())["y"] - exact).norm() > 0.1 * exact.norm()
-    assert checked_error({"y": exact}, Chaotic(), x) == 0
+    assert check_features({"y": exact}, Chaotic(), x) == 0
     with pytest.raises(UserError, match="differ"):
-        checked_error({"y": 0 * exact}, Chaotic(), x)
+        check_features({"y": 0 * exact}, Chaotic(), x)
 
 
 @pytest.mark.parametrize("kind", sorted(WRITERS.keys() - {"torchvision"}))
@@ -95,6 +97,6 @@ def test_no_detections_or_other_ones(count, rows):
             [x[rows] for x in (found.pred_boxes.tensor, found.scores, found.pred_classes)],
         )
 
-    assert not count or compare(Stock(), exported(slice(None)), torch.rand(3, 9, 9)) == 0
+    assert not count or check_detections(Stock(), exported(slice(None))) == 0
     with pytest.raises(UserError, match="not written"):
-        compare(Stock(), exported(list(rows)), torch.rand(3, 9, 9))
+        check_detections(Stock(), exported(list(rows)))

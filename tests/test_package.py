@@ -52,5 +52,5 @@ def test_an_installed_wheel_runs_the_demo_from_its_own_configs(tmp_path):
         env=os.environ | {"PYTHONPATH": path},
         text=True,
     )
-    assert printed.endswith("output/demo/merged\n")
+    assert printed.endswith("output/demo/merged_best\n")
     assert Image.open(tmp_path / "output/demo/predictions.png").size == (1024, 512)

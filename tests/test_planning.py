@@ -1,4 +1,4 @@
-"""Each planning rule on generated data, with a stated pace in place of a measured one."""
+"""Each planning rule on generated data, with a stated speed in place of a measured one."""
 
 import json
 import pickle
@@ -8,16 +8,18 @@ import pytest
 import torch
 from detectron2.config import get_cfg
 from detectron2.modeling import build_model
+from detectron2.utils.file_io import PathManager
 from PIL import Image, ImageDraw
 
 import repadapter_d2
-from repadapter_d2 import pretrained
+from repadapter_d2.config.load import read_user_config
 from repadapter_d2.engine import load_config
-from repadapter_d2.engine.loop import Trainer
-from repadapter_d2.plan.budget import Pace
-from repadapter_d2.plan.decide import plan_training
+from repadapter_d2.engine.trainer import Trainer
+from repadapter_d2.planner.plan import plan_new_run
+from repadapter_d2.planner.time_budget import Timings
+from repadapter_d2.runs import load as model_loading
 
-from .support import CONFIG, NARROW, load, words, zoo_file
+from .support import CONFIG, NARROW, load, zoo_file
 
 
 def write_set(root, size=(640, 480), box=(48, 48), count=3, outline=None, images=4):
@@ -49,12 +51,12 @@ def planned(data, options=None, minutes=None, step=0.01, config=None):
     """`step` is the seconds that one takes at 256 px."""
     options = {"MODEL.WEIGHTS": "", "MODEL.DEVICE": "cpu"} | (options or {})
     options = {key: value for key, value in options.items() if value is not None}
-    request = load_config(config, words(options | {"OUTPUT_DIR": data / "run"}), data)
+    user = read_user_config(config, options | {"OUTPUT_DIR": data / "run"}, data, minutes)
 
     def measure(plan):
-        return Pace(step * (plan.cfg.INPUT.MIN_SIZE_TEST / 256) ** 2, 0.01, 0.1)
+        return Timings(step * (plan.cfg.INPUT.MIN_SIZE_TEST / 256) ** 2, 0.01, 0.1)
 
-    return plan_training(request, False, (), minutes, measure)
+    return plan_new_run(user, measure)
 
 
 @pytest.mark.parametrize(("outline", "masks"), [(None, False), (4, False), (3, True)])
@@ -85,10 +87,10 @@ def test_anchors_span_the_objects(tmp_path, box, ratio):
     assert set(anchors.ASPECT_RATIOS[0]) == {0.5, 1.0, 2.0, ratio}
 
 
-def test_caps_follow_the_count_or_are_warned_of(tmp_path, caplog):
+def test_detection_limits_follow_the_count_or_are_warned_of(tmp_path, caplog):
     cfg = planned(write_set(tmp_path, count=400)).cfg
     assert (cfg.TEST.DETECTIONS_PER_IMAGE, cfg.MODEL.RPN.POST_NMS_TOPK_TEST) == (800, 1600)
-    assert "caps AP" not in caplog.text
+    assert "limits AP" not in caplog.text
     planned(tmp_path, config="custom/faster_rcnn_R_18_FPN.yaml")
     assert "400 objects, but MODEL.RPN.POST_NMS_TOPK_TEST is 300" in caplog.text
 
@@ -102,7 +104,7 @@ def test_the_steps_fill_the_minutes(tmp_path, config, minutes):
     assert 0.85 * minutes < cfg.SOLVER.MAX_ITER * 0.2 / 60 < minutes
 
 
-def test_by_default_the_data_or_25_minutes_limit_the_steps_and_jitter_needs_many_passes(tmp_path):
+def test_by_default_the_data_or_25_minutes_limit_the_steps_and_jitter_needs_many_epochs(tmp_path):
     data, size = write_set(tmp_path, images=100), {"INPUT.MIN_SIZE_TEST": 256}
     fast, slow = (planned(data, size, step=step).cfg for step in (0.01, 5))
     assert (fast.SOLVER.MAX_ITER, fast.INPUT.SCALE_JITTER) == (80 * 50, 0.2)
@@ -180,7 +182,9 @@ def draw_set(root, shapes, images=6):
         (["faint"], 6, False),
     ],
 )
-def test_images_are_turned_only_if_no_class_has_a_top(tmp_path, shapes, images, turns):
+def test_images_are_rotated_only_if_every_class_looks_the_same_rotated(
+    tmp_path, shapes, images, turns
+):
     keys = planned(draw_set(tmp_path, shapes, images)).cfg.INPUT
     assert (turns, turns) == (keys.VERTICAL_FLIP, keys.QUARTER_TURNS)
     assert not planned(tmp_path, {"INPUT.VERTICAL_FLIP": False}).cfg.INPUT.VERTICAL_FLIP
@@ -189,7 +193,7 @@ def test_images_are_turned_only_if_no_class_has_a_top(tmp_path, shapes, images, 
 def test_what_the_user_sets_wins(tmp_path):
     options = {"MODEL.MASK_ON": False, "SOLVER.MAX_ITER": 7, "TEST.DETECTIONS_PER_IMAGE": 5}
     options |= {"MODEL.ANCHOR_GENERATOR.SIZES": [[9]], "INPUT.MIN_SIZE_TRAIN": 96}
-    cfg = planned(write_set(tmp_path, outline=3), options, minutes=9).cfg
+    cfg = planned(write_set(tmp_path, outline=3), options).cfg
     assert (cfg.MODEL.MASK_ON, cfg.SOLVER.MAX_ITER, cfg.TEST.DETECTIONS_PER_IMAGE) == (False, 7, 5)
     assert (cfg.MODEL.ANCHOR_GENERATOR.SIZES, cfg.INPUT.MIN_SIZE_TEST) == ([[9]], 96)
     assert planned(tmp_path, config=CONFIG).cfg.INPUT.MIN_SIZE_TEST == 288
@@ -212,7 +216,7 @@ def test_a_gpu_starts_from_the_zoos_detector_heads_included(tmp_path, gpu, monke
     )
     asked = []
     monkeypatch.setattr(
-        pretrained, "fetch", lambda name: asked.append(name) or tmp_path / "zoo.pkl"
+        model_loading, "fetch", lambda name: asked.append(name) or tmp_path / "zoo.pkl"
     )
     data = write_set(tmp_path / "data", outline=3)
     for split in data.glob("*.json"):
@@ -230,23 +234,26 @@ def test_a_gpu_starts_from_the_zoos_detector_heads_included(tmp_path, gpu, monke
             assert (value.numpy() == state[key][rows.get(key.split(".")[-2], slice(None))]).all()
 
 
-def test_without_the_zoo_it_falls_back_and_says_so(tmp_path, gpu, monkeypatch, caplog):
-    def fetch(name, real=pretrained.fetch):
-        if name.startswith("detectron2://"):
-            raise repadapter_d2.UserError(f"Cannot fetch {name}")
-        return real(name)
+def test_a_failed_download_is_refused_and_names_another_start(tmp_path, gpu, monkeypatch):
+    def offline(path):
+        raise OSError("no route to host")
 
-    monkeypatch.setattr(pretrained, "fetch", fetch)
-    cfg = planned(write_set(tmp_path), gpu).cfg
-    assert (cfg.MODEL.WEIGHTS, cfg.INPUT.FORMAT) == ("hf://facebook/detr-resnet-50", "RGB")
-    assert "Starting from hf://facebook/detr-resnet-50 instead" in caplog.text
+    data = write_set(tmp_path)
+    monkeypatch.setattr(PathManager, "get_local_path", offline)
+    with pytest.raises(repadapter_d2.UserError, match=r"(?s)Cannot fetch.*--weights.*hf://"):
+        planned(data, gpu)
 
 
-def test_an_unaided_run_prints_its_reasons_and_its_config_repeats_it(scenes, tmp_path, capsys):
+def test_a_stored_config_with_a_fallback_still_loads(tmp_path):
+    (tmp_path / "old.yaml").write_text("MODEL: {WEIGHTS: a.pth, WEIGHTS_FALLBACK: b.pth}")
+    assert load_config(tmp_path / "old.yaml").MODEL.WEIGHTS == "a.pth"
+
+
+def test_an_auto_config_run_prints_its_reasons_and_its_config_repeats_it(scenes, tmp_path, capsys):
     options = NARROW | {"MODEL.RESNETS.NORM": "BN"}
     run = repadapter_d2.train(data=scenes, output=tmp_path / "a", options=options, minutes=0.1)
     printed = capsys.readouterr().out
-    assert all(f"  {topic}:" in printed for topic in ("Task", "Size", "Anchors", "Caps", "Steps"))
+    assert all(f"  {topic}:" in printed for topic in ("Task", "Size", "Anchors", "Limits", "Steps"))
     again = repadapter_d2.train(run.path / "config.yaml", output=tmp_path / "b")
     a, b = (load(each.path / "merged/model.pth")["model"] for each in (run, again))
     torch.testing.assert_close(a, b, rtol=0, atol=0)

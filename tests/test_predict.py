@@ -17,8 +17,9 @@ from pycocotools.coco import COCO
 
 from repadapter_d2.cli import main
 from repadapter_d2.data import check_folder
-from repadapter_d2.drawing import draw_detections, font_for
-from repadapter_d2.predict import Predictor, predict_files
+from repadapter_d2.predict import Predictor
+from repadapter_d2.prelabel.files import predict_files
+from repadapter_d2.utils.drawing import draw_detections, font_for
 
 
 @pytest.mark.parametrize("source", ["", "merged", "model_final.pth"])

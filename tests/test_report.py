@@ -15,10 +15,10 @@ from pycocotools.cocoeval import COCOeval
 
 import repadapter_d2
 from repadapter_d2.cli import main
-from repadapter_d2.evaluation.ap_coco import CocoEvaluator
-from repadapter_d2.evaluation.mistakes import find_mistakes
-from repadapter_d2.evaluation.outcome import Outcome
-from repadapter_d2.evaluation.page import write_report
+from repadapter_d2.evaluation.coco import CocoEvaluator
+from repadapter_d2.evaluation.errors import find_mistakes
+from repadapter_d2.evaluation.matching import EvalResult
+from repadapter_d2.evaluation.report import write_report
 
 from .support import CONFIG, TINY, load
 
@@ -35,14 +35,14 @@ def outcome_of(images, classes):
     for catalog in (DatasetCatalog, MetadataCatalog):
         catalog.pop("made", None)
     DatasetCatalog.register("made", lambda: records)
-    evaluator = CocoEvaluator("made", classes, None, ["bbox"], False, [])
+    evaluator = CocoEvaluator("made", classes, ["bbox"], False, [])
     for record, (_, rows) in zip(records, images, strict=True):
         labels, x, scores = torch.tensor(rows).float().view(-1, 3).T
         boxes = Boxes(torch.stack([x, 0 * x, x + 10, 0 * x + 10], 1))
         found = Instances((10, 999), pred_boxes=boxes, scores=scores, pred_classes=labels.long())
         evaluator.process([record], [{"instances": found}])
     scores = evaluator.evaluate()
-    return Outcome("made", classes, scores, evaluator.images, evaluator.matches)
+    return EvalResult("made", classes, scores, evaluator.images, evaluator.matches)
 
 
 HITS = [(0, 0, 0.6), (1, 100, 0.6)]
@@ -95,7 +95,7 @@ def test_a_resample_scores_as_the_coco_api_scores_those_images(seed):
 def test_the_page_escapes_needs_no_network_and_is_bounded(tmp_path):
     classes = [f"<script>螺{index}" + "x" * 500 for index in range(300)]
     outcome = outcome_of(random_images(0, 150, 300), classes)
-    write_report(tmp_path, outcome, lambda _: np.zeros((400, 999, 3), np.uint8), "<b>run")
+    write_report(tmp_path, outcome, lambda _: np.zeros((400, 999, 3), np.uint8), "<b>run", 0.5)
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;螺" in page and not re.search("<script|<b>run|<i>\\d|https?:", page)
     assert page.count("<image") <= 20 and len(page) < 400_000

@@ -12,10 +12,10 @@ from pycocotools import mask as mask_util
 
 import repadapter_d2
 from repadapter_d2.cli import main
-from repadapter_d2.data.box_masks import BoxMasks
 from repadapter_d2.data.crops import Crops
 from repadapter_d2.data.masks import to_rle
-from repadapter_d2.evaluation.tiles import on_tiles
+from repadapter_d2.predict.masks import BoxMasks
+from repadapter_d2.predict.tiling import on_tiles
 
 from .support import CONFIG, TINY
 from .test_planning import planned, write_set
@@ -26,10 +26,13 @@ def test_box_masks_are_detectron2s(seed):
     torch.manual_seed(seed)
     corners = torch.rand(5, 2) * 40
     boxes = torch.cat([corners, (corners + 6 + torch.rand(5, 2) * 40).clamp(max=50)], 1)
-    chances = torch.nn.functional.interpolate(torch.rand(5, 1, 4, 4), 28, mode="bilinear")[:, 0]
-    boxes[0], chances[0] = torch.tensor([3, 0, 9, 50]), 1  # Its runs go on from column to column.
-    masks = BoxMasks([[part] for part in zip(boxes.tolist(), chances, strict=True)], (50, 60))
-    expected = paste_masks_in_image(chances, Boxes(boxes), (50, 60))
+    mask_probs = torch.nn.functional.interpolate(torch.rand(5, 1, 4, 4), 28, mode="bilinear")[:, 0]
+    boxes[0], mask_probs[0] = (
+        torch.tensor([3, 0, 9, 50]),
+        1,
+    )  # Its runs go on from column to column.
+    masks = BoxMasks([[part] for part in zip(boxes.tolist(), mask_probs, strict=True)], (50, 60))
+    expected = paste_masks_in_image(mask_probs, Boxes(boxes), (50, 60))
     assert torch.equal(masks.dense(), expected) and torch.equal(
         masks[[3, 1]].dense(), expected[[3, 1]]
     )

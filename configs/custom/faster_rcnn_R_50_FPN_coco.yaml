@@ -2,7 +2,6 @@
 _BASE_: faster_rcnn_R_50_FPN.yaml
 MODEL:
   WEIGHTS: detectron2://COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x/137849600/model_final_f10217.pkl
-  WEIGHTS_FALLBACK: hf://facebook/detr-resnet-50  # A COCO-trained ResNet, without heads
   FPN: {NORM: ""}
   ROI_BOX_HEAD: {CLS_AGNOSTIC_BBOX_REG: false}
   ROI_MASK_HEAD: {CLS_AGNOSTIC_MASK: false}

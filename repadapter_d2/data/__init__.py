@@ -1,7 +1,5 @@
 """Labels and images, read into Detectron2's dataset dicts and checked."""
 
-from .catalog import prepare_data
-from .checks.report import Report
-from .own import check_folder
+from .dataset_folder import check_folder
 
-__all__ = ["Report", "check_folder", "prepare_data"]
+__all__ = ["check_folder"]

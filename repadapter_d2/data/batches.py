@@ -1,40 +1,21 @@
-"""Training batches that can start at any step, from workers that outlast a stop signal."""
+"""Training batches that can start at any step."""
 
 import contextlib
 import itertools
-import multiprocessing
-import random
-import signal
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetFromList, get_detection_dataset_dicts, samplers
 from detectron2.data.common import AspectRatioGroupedDataset
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
-from ..logs import logger
+from ..utils.logs import logger
+from ..utils.seeds import derive_seed, reseed
+from ..utils.signals import workers_ignore_signals
 from .mapper import Mapper
-from .samples import Record, learned_objects
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-def seed_of(*place: object) -> int:
-    return random.Random(repr(place)).getrandbits(32)
-
-
-def reseed(*place: object) -> None:
-    """Seed the global generators, which are the ones that Detectron2 draws from."""
-    seed = seed_of(*place)
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():  # False in a forked worker.
-        torch.cuda.manual_seed(seed)
+from .samples import Record, non_crowd_annotations
 
 
 def training_records(names: Sequence[str], only_with_objects: bool) -> list[Record]:
@@ -46,7 +27,9 @@ def training_records(names: Sequence[str], only_with_objects: bool) -> list[Reco
         )
     # An image of nothing but crowd regions is no background.
     return [
-        x for x in records if learned_objects(x) or not (only_with_objects or x.get("annotations"))
+        x
+        for x in records
+        if non_crowd_annotations(x) or not (only_with_objects or x.get("annotations"))
     ]
 
 
@@ -68,7 +51,9 @@ class Batches:
 
         Taking one also seeds what the model draws for it, such as its anchors and proposals.
         """
-        entries = ({"index": i, **self.shapes[i]} for i in self.sampler(seed_of(self.seed, name)))
+        entries = (
+            {"index": i, **self.shapes[i]} for i in self.sampler(derive_seed(self.seed, name))
+        )
         order = enumerate(AspectRatioGroupedDataset(entries, self.size))
         keys = ((name, *batch) for batch in itertools.islice(order, start, None))
         options: dict[str, Any] = {"num_workers": self.loader.NUM_WORKERS, "collate_fn": list}
@@ -78,7 +63,7 @@ class Batches:
                 reseed(self.seed, self.rank, name, number, "model")
                 yield batch
 
-        with shielded(DataLoader(self, None, sampler=keys, **options)) as batches:  # type: ignore[arg-type]
+        with workers_ignore_signals(DataLoader(self, None, sampler=keys, **options)) as batches:  # type: ignore[arg-type]
             yield seeding(batches)
 
     def __getitem__(self, key: tuple[str, int, list[dict[str, int]]]) -> list[Record]:
@@ -99,26 +84,3 @@ class Batches:
         if kind is samplers.RandomSubsetTrainingSampler:
             return kind(len(records), loader.RANDOM_SUBSET_RATIO, True, seed, self.seed)
         return kind(len(records), seed=seed)
-
-
-@contextlib.contextmanager
-def shielded(loader: DataLoader) -> Iterator[Iterator[list[Record]]]:
-    """A loader's batches, from workers that ignore Ctrl-C and SIGTERM.
-
-    Terminals and clusters signal every process of a job, and a dead worker would raise an error
-    in the trainer while it saves.
-    """
-    others = set(multiprocessing.active_children())
-    with contextlib.ExitStack() as stack:
-        if hasattr(signal, "pthread_sigmask"):  # Not on Windows. Workers inherit the mask.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        batches = (batch for batch in loader)
-    workers = set(multiprocessing.active_children()) - others
-    try:
-        yield batches
-    finally:
-        batches.close()
-        # A traceback can keep the loader alive, and Python's SIGTERM at exit would then hang.
-        for worker in workers:
-            worker.kill()

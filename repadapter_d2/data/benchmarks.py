@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from detectron2.data.datasets.pascal_voc import CLASS_NAMES as VOC_CLASSES
 
-from ..errors import UserError
+from ..utils.errors import UserError
 from .samples import Source
 
 

@@ -8,7 +8,7 @@ from detectron2.structures import BoxMode
 from pycocotools import mask as mask_util
 
 from .images import read_rgb
-from .samples import Record, learned_objects
+from .samples import Record, non_crowd_annotations
 
 #: The share of crops that is placed on an object, and of an object that a crop must hold.
 ON_OBJECTS, VISIBLE = 0.8, 0.25
@@ -22,7 +22,7 @@ class Crops:
 
     def __call__(self, path: str, record: Record) -> tuple[np.ndarray, Record]:
         """A random square of the image, and its record."""
-        pixels, objects = self.read(path), learned_objects(record)
+        pixels, objects = self.read(path), non_crowd_annotations(record)
         corners = [BoxMode.convert(x["bbox"], x["bbox_mode"], BoxMode.XYXY_ABS) for x in objects]
         boxes = np.reshape(corners, (-1, 4)).astype(float)
         room = np.maximum(np.array(pixels.shape[1::-1]) - self.side, 0)

@@ -1,21 +1,19 @@
 """The one place where an image is read: for checking, training, scoring and predicting."""
 
-import os
 import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from detectron2.utils import comm
-from PIL import ExifTags, Image
-from tqdm import tqdm
+from PIL import ExifTags, Image, ImageOps
+from tqdm.contrib.concurrent import thread_map
 
-from ..errors import UserError
-from .depth import to_8_bits
+from ..utils.errors import UserError
+from ..utils.progress import ProgressBar
+from .bit_depth import to_8_bits
 
 # Just under the size at which Pillow refuses to open an image.
 MAX_PIXELS = 175_000_000
@@ -36,10 +34,10 @@ IMAGE_SUFFIXES = (
     ".pgm",
     ".pnm",
 )
-#: For each EXIF orientation, what sets the image upright.
-TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
-TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
+#: The EXIF orientations that swap width and height.
+SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
+Picture = str | Path | np.ndarray | Image.Image
 Result = TypeVar("Result")
 
 
@@ -69,6 +67,45 @@ def read_rgb(path: str | Path, pixel_range: Sequence[float] = ()) -> np.ndarray:
         raise UserError(f"Cannot read the image {path}: {error}") from error
 
 
+def picture_to_rgb(picture: Picture, pixel_range: Sequence[float] = ()) -> np.ndarray:
+    """Return a file, a PIL image or an array, such as a video frame, as (H, W, 3) uint8."""
+    if isinstance(picture, str | Path):
+        return read_rgb(picture, pixel_range)
+    if isinstance(picture, Image.Image):
+        return to_8_bits(pixels_of(picture), pixel_range)
+    pixels = np.asarray(picture)
+    # An array of floats could be in any range, so only a model that has a range takes it.
+    has_known_range = pixels.dtype.kind == "u" or bool(pixel_range)
+    has_image_shape = pixels.size > 0 and pixels.ndim >= 2 and pixels.shape[2:] in ((), (3,))
+    if not (has_known_range and has_image_shape):
+        raise UserError(
+            f"An array must be (H, W, 3) RGB or (H, W), uint8 or uint16, not {pixels.shape} "
+            f"{pixels.dtype}."
+        )
+    return to_8_bits(pixels, pixel_range)
+
+
+class Preview(NamedTuple):
+    #: Upright. A JPEG's are at an eighth of its size.
+    pixels: np.ndarray
+    #: The full width and height, upright.
+    size: tuple[int, int]
+    #: Whether its EXIF orientation swaps width and height.
+    is_sideways: bool
+
+
+def read_preview(path: Path) -> Preview:
+    """Decode a whole file as quickly as its format allows, which shows whether it is cut off."""
+    with open_image(path) as image:
+        width, height = image.size
+        is_sideways = image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS_ORIENTATIONS
+        if image.draft(None, (1, 1)):
+            size = (height, width) if is_sideways else (width, height)
+            return Preview(pixels_of(image), size, is_sideways)
+    pixels = read_pixels(path)
+    return Preview(pixels, (pixels.shape[1], pixels.shape[0]), is_sideways)
+
+
 def read_pixels(path: Path) -> np.ndarray:
     """Upright and at its own depth: (H, W, 3), or (H, W) for deep grey."""
     with open_image(path) as image:
@@ -82,17 +119,12 @@ def read_pixels(path: Path) -> np.ndarray:
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:
-    image.load()  # Which turns a TIFF, and then drops its tag.
-    if turn := TURNS.get(orientation(image)):
-        image = image.transpose(Image.Transpose[turn])
-    return np.asarray(image if is_deep_grey(image) else image.convert("RGB"))
+    """Return an open image's upright pixels: RGB, or one channel for high bit depth grey."""
+    upright = ImageOps.exif_transpose(image)
+    return np.asarray(upright if is_high_bit_depth_grey(upright) else upright.convert("RGB"))
 
 
-def orientation(image: Image.Image) -> int:
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
-
-
-def is_deep_grey(image: Image.Image) -> bool:
+def is_high_bit_depth_grey(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
@@ -111,9 +143,7 @@ def other_order(arguments: Any) -> Any:
 def map_with_progress(
     function: Callable[[Path], Result], paths: list[Path], title: str
 ) -> list[Result]:
-    """Threads are enough: Pillow decodes without the GIL."""
-    with warnings.catch_warnings(), ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    """Apply `function` to each image file in threads, since Pillow decodes without the GIL."""
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        results = pool.map(function, paths)
-        quiet = not comm.is_main_process()
-        return list(tqdm(results, title, len(paths), leave=False, unit="image", disable=quiet))
+        return thread_map(function, paths, desc=title, unit="image", tqdm_class=ProgressBar)

@@ -13,12 +13,12 @@ from detectron2.structures import Instances
 from detectron2.utils.file_io import PathManager
 from PIL import Image
 
-from ..config import derived
+from ..config.nodes import with_overrides
 from .augmentation import Reshaping, with_our_keys
 from .cropped_masks import CroppedBitMasks
 from .crops import Crops
 from .images import read_rgb
-from .samples import Record, learned_objects
+from .samples import Record, non_crowd_annotations
 
 
 class Mapper(DatasetMapper):
@@ -35,7 +35,7 @@ class Mapper(DatasetMapper):
         cls, cfg: CfgNode, is_train: bool = True, extra: Sequence[T.Augmentation] = ()
     ) -> dict[str, Any]:
         # The stock method asks the training set how keypoints flip, even for inference.
-        stock = cfg if is_train else derived(cfg, {"MODEL.KEYPOINT_ON": False})
+        stock = cfg if is_train else with_overrides(cfg, {"MODEL.KEYPOINT_ON": False})
         settings = super().from_config(stock, is_train)
         if is_train:
             settings["augmentations"] = with_our_keys(settings["augmentations"], cfg.INPUT)
@@ -69,8 +69,8 @@ class Mapper(DatasetMapper):
         transforms = self.augmentations(sample)
         record["image"] = torch.from_numpy(sample.image.transpose(2, 0, 1).copy())
         size = sample.image.shape[:2]
-        if self.is_train and learned_objects(record):
-            record["instances"] = self.objects(learned_objects(record), transforms, size)
+        if self.is_train and non_crowd_annotations(record):
+            record["instances"] = self.objects(non_crowd_annotations(record), transforms, size)
         elif self.is_train:  # The stock way fails here if it has to recompute boxes from masks.
             record["instances"] = detection_utils.annotations_to_instances([], size)
         record.pop("annotations", None)

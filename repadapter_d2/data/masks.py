@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as mask_util
 
-from .findings import Findings
 from .images import MAX_PIXELS
+from .problems import Problems
 from .samples import Label, Sample
 
 
@@ -35,7 +35,7 @@ def is_rectangle(segmentation: Any) -> bool:
     return len(corners) in (2, 4) and all(len(set(axis)) <= 2 for axis in corners.T)
 
 
-def repair_mask(sample: Sample, label: Label, findings: Findings) -> bool:
+def repair_mask(sample: Sample, label: Label, problems: Problems) -> bool:
     """Put the label's mask into standard form. False if the object is to be dropped."""
     assert sample.size
     width, height = sample.size
@@ -46,15 +46,15 @@ def repair_mask(sample: Sample, label: Label, findings: Findings) -> bool:
             if rle["size"] != [height, width]:
                 raise ValueError(f"the RLE 'size' is {rle['size']}, not [{height}, {width}]")
         else:
-            label.segmentation = _repair_polygons(sample, label, findings)
+            label.segmentation = _repair_polygons(sample, label, problems)
             rle = to_rle(label.segmentation, height, width) if label.segmentation else None
     except ValueError as error:
         kind = "Objects with no usable 'segmentation' (mend them, or train on boxes only)"
-        findings.refuse(kind, f"{sample.where(label)}: {error}")
+        problems.refuse(kind, f"{sample.where(label)}: {error}")
         return True
     if rle and mask_util.area(rle):
         return True
-    findings.warn("Objects whose polygon or mask covers no pixel, dropped", sample.where(label))
+    problems.warn("Objects whose polygon or mask covers no pixel, dropped", sample.where(label))
     return False
 
 
@@ -69,7 +69,7 @@ def to_rle(segmentation: Any, height: int, width: int) -> dict[str, Any]:
     return segmentation
 
 
-def _repair_polygons(sample: Sample, label: Label, findings: Findings) -> list[list[float]]:
+def _repair_polygons(sample: Sample, label: Label, problems: Problems) -> list[list[float]]:
     assert sample.size
     x0, y0, x1, y1 = label.box
     rectangle = [[x0, y0, x1, y0, x1, y1, x0, y1]]
@@ -87,11 +87,11 @@ def _repair_polygons(sample: Sample, label: Label, findings: Findings) -> list[l
         corners = np.sort(parts[0], axis=0).clip(0, sample.size).ravel()
         if not np.allclose(corners, label.box, rtol=0, atol=1.5):
             raise ValueError("its polygon has two points, which are not the corners of its box")
-        findings.warn("Two-point polygons, read as rectangles", sample.where(label))
+        problems.warn("Two-point polygons, read as rectangles", sample.where(label))
         return rectangle
     polygons = [part.ravel().tolist() for part in parts if len(part) >= 3]
     if polygons and len(polygons) < len(parts):
-        findings.warn("Polygon parts with under three points, dropped", sample.where(label))
+        problems.warn("Polygon parts with under three points, dropped", sample.where(label))
     return polygons
 
 

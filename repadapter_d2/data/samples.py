@@ -9,7 +9,7 @@ from detectron2.structures import BoxMode
 Record = dict[str, Any]
 
 
-def learned_objects(record: Record) -> list[dict[str, Any]]:
+def non_crowd_annotations(record: Record) -> list[dict[str, Any]]:
     return [x for x in record.get("annotations", []) if not x.get("iscrowd")]
 
 

@@ -1,4 +1,4 @@
-"""Run a job in one process a device: started here, or by torchrun."""
+"""Run a job in one process per device: started here, or by torchrun."""
 
 import contextlib
 import gc
@@ -14,9 +14,9 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from detectron2.utils import comm
 
-from ..data.batches import STOP_SIGNALS
-from ..errors import Interrupted, UserError
-from ..logs import console_log
+from ..utils.errors import Interrupted, UserError
+from ..utils.logs import console_log
+from ..utils.signals import STOP_SIGNALS
 
 
 def launch(
@@ -28,7 +28,10 @@ def launch(
     machine_rank: int = 0,
     url: str = "auto",
 ) -> None:
-    """Detectron2's `launch`, but also on CPU and under torchrun, and passing on stop signals."""
+    """Run `job` in one process per device.
+
+    Unlike Detectron2's `launch`, this works on CPUs and under torchrun, and forwards stop signals.
+    """
     if devices < 1 or not 0 <= machine_rank < machines:
         raise UserError("--num-gpus must be 1 or more, and --machine-rank below --num-machines.")
     if cuda and devices > torch.cuda.device_count():
@@ -53,6 +56,7 @@ def launch(
 
 @contextlib.contextmanager
 def process_group(cuda: bool, local_rank: int, **rendezvous: Any) -> Iterator[None]:
+    """Join the distributed process group for the block."""
     if cuda:
         torch.cuda.set_device(local_rank)
     # Ranks wait while the first one checks the data or scores a large set.
@@ -67,20 +71,23 @@ def process_group(cuda: bool, local_rank: int, **rendezvous: Any) -> Iterator[No
 
 
 def spawn(
-    job: Callable[[], Any], cuda: bool, devices: int, first: int, world: int, url: str
+    job: Callable[[], Any], cuda: bool, devices: int, first_rank: int, world_size: int, url: str
 ) -> None:
+    """Start this machine's ranks and wait for them. Raise the first user error that one reports."""
     errors = mp.get_context("spawn").SimpleQueue()
     threads = max(1, torch.get_num_threads() // devices)
-    ranks = mp.spawn(worker, (job, cuda, first, world, url, threads, errors), devices, join=False)
+    ranks = mp.spawn(
+        worker, (job, cuda, first_rank, world_size, url, threads, errors), devices, join=False
+    )
 
     received = []
 
-    def pass_on(number: int, _: Any) -> None:
+    def forward_signal(number: int, _: Any) -> None:
         received.append(number)
         for process in ranks.processes:
             process.terminate()
 
-    before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+    previous_handlers = {number: signal.signal(number, forward_signal) for number in STOP_SIGNALS}
     try:
         while not ranks.join(timeout=1) and errors.empty():
             pass
@@ -88,7 +95,7 @@ def spawn(
         if errors.empty() and not received:
             raise
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
     if not errors.empty():
         error = errors.get()
@@ -101,12 +108,20 @@ def spawn(
 
 
 def worker(
-    index: int, job: Any, cuda: bool, first: int, world: int, url: str, threads: int, errors: Any
+    index: int,
+    job: Any,
+    cuda: bool,
+    first_rank: int,
+    world_size: int,
+    url: str,
+    threads: int,
+    errors: Any,
 ) -> None:
+    """Run `job` as one rank. Errors that need no traceback go to the `errors` queue."""
     torch.set_num_threads(threads)
     # Or loader workers would be spawned like this rank: slowly, and without our logging set-up.
     mp.set_start_method(None, force=True)
-    rendezvous = {"init_method": url, "rank": first + index, "world_size": world}
+    rendezvous = {"init_method": url, "rank": first_rank + index, "world_size": world_size}
     with process_group(cuda, index, **rendezvous), console_log():
         try:
             job()

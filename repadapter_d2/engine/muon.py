@@ -30,18 +30,18 @@ class Muon(torch.optim.AdamW):
                     state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(kernel))
                 state["step"] += 1
                 average = state["exp_avg"].lerp_(kernel.grad, 1 - MOMENTUM)
-                ahead = kernel.grad.lerp(average, MOMENTUM)
-                update = orthogonalised(ahead.flatten(1).to(self.precision))
-                # This makes its RMS about 0.2, like AdamW's, so that they share a rate.
-                rate = group["lr"] * 0.2 * max(update.shape) ** 0.5
+                nesterov = kernel.grad.lerp(average, MOMENTUM)
+                update = orthogonalised(nesterov.flatten(1).to(self.precision))
+                # This makes its RMS about 0.2, like AdamW's, so that they share a learning rate.
+                step_size = group["lr"] * 0.2 * max(update.shape) ** 0.5
                 kernel.mul_(1 - group["lr"] * group["weight_decay"])
-                kernel.sub_(update.reshape(kernel.shape), alpha=rate)
-                kernel.grad = None  # So that AdamW passes it by.
+                kernel.sub_(update.reshape(kernel.shape), alpha=step_size)
+                kernel.grad = None  # So that AdamW skips it.
         super().step()
 
 
 def orthogonalised(x: Tensor) -> Tensor:
-    """The matrix with its singular values moved close to 1, by five Newton-Schulz steps."""
+    """Return the matrix with its singular values moved close to 1, by five Newton-Schulz steps."""
     if x.shape[0] > x.shape[1]:
         return orthogonalised(x.T).T
     x = x / x.norm().clamp(min=1e-12)

@@ -10,9 +10,9 @@ from detectron2.solver import build_lr_scheduler
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import UserError
 from ..methods import build_method
 from ..modeling.builders import find_resnet
+from ..utils.errors import UserError
 from .muon import Muon
 
 #: The layers whose outputs are predictions. Muon suits only hidden ones.
@@ -27,7 +27,7 @@ LAST_LAYERS = (
 
 
 def autocast_dtype(cfg: CfgNode) -> torch.dtype | None:
-    """What SOLVER.AMP.ENABLED means on this device. None is float32."""
+    """Return the dtype that SOLVER.AMP.ENABLED means on this device, or None for float32."""
     if not cfg.SOLVER.AMP.ENABLED:
         return None
     if cfg.MODEL.DEVICE == "cpu":
@@ -45,15 +45,15 @@ class Solver:
         self.device_type = torch.device(cfg.MODEL.DEVICE).type
         self.dtype = autocast_dtype(cfg)
         self.scaler = torch.amp.GradScaler(self.device_type, enabled=self.dtype == torch.float16)
-        self.optimizer = self._optimizer(cfg.SOLVER, model)
+        self.optimizer = self._build_optimizer(cfg.SOLVER, model)
         self.parts = cfg.SOLVER.ACCUMULATE
         self.clipping = cfg.SOLVER.CLIP_GRADIENTS
         if self.clipping.CLIP_TYPE not in ("value", "norm"):
             raise UserError("SOLVER.CLIP_GRADIENTS.CLIP_TYPE must be value or norm.")
         self.scheduler = build_lr_scheduler(cfg, self.optimizer)
 
-    def _optimizer(self, solver: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-        """At most seven groups, where Detectron2 0.6 makes one for each tensor."""
+    def _build_optimizer(self, solver: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+        """Build the optimizer, with a few parameter groups where Detectron2 has one per tensor."""
         kinds = defaultdict(list)
         in_resnet = set(self.resnet.modules())
         for path, module in model.named_modules():
@@ -61,19 +61,22 @@ class Solver:
             is_norm = isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm | nn.GroupNorm)
             for name, parameter in module.named_parameters(recurse=False):
                 if parameter.requires_grad:
-                    kind = "norm" if is_norm else "bias" if name == "bias" else "weight"
                     if solver.OPTIMIZER == "Muon" and is_hidden and parameter.dim() > 1:
                         kind = "hidden"
+                    elif is_norm:
+                        kind = "norm"
+                    else:
+                        kind = "bias" if name == "bias" else "weight"
                     kinds[module in in_resnet, kind].append(parameter)
         decays = {"norm": solver.WEIGHT_DECAY_NORM, "bias": solver.WEIGHT_DECAY_BIAS}
         groups = []
         for (backbone, kind), parameters in sorted(kinds.items(), key=lambda item: item[0]):
-            rate = solver.BASE_LR * (solver.BIAS_LR_FACTOR if kind == "bias" else 1)
+            lr = solver.BASE_LR * (solver.BIAS_LR_FACTOR if kind == "bias" else 1)
             decay = solver.WEIGHT_DECAY if decays.get(kind) is None else decays[kind]
             if backbone:
-                rate *= solver.BACKBONE_LR_FACTOR * self.method.rate_factor
+                lr *= solver.BACKBONE_LR_FACTOR * self.method.rate_factor
                 decay *= self.method.weight_decay
-            settings = {"lr": rate, "weight_decay": decay, "muon": kind == "hidden"}
+            settings = {"lr": lr, "weight_decay": decay, "muon": kind == "hidden"}
             groups.append({"params": parameters, **settings})
         # On CPU, foreach is only a loop. On CUDA, fused SGD mishandles a first step that the
         # gradient scaler skips.
@@ -90,7 +93,7 @@ class Solver:
         raise UserError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; choose SGD, AdamW or Muon.")
 
     @property
-    def rate(self) -> float:
+    def learning_rate(self) -> float:
         """The heads' learning rate for the coming step."""
         return next(g["lr"] for g in self.optimizer.param_groups if g["params"][0].dim() > 1)
 
@@ -104,8 +107,8 @@ class Solver:
         size = len(batch) // self.parts
         for start in range(0, len(batch), size):
             # Ranks exchange their gradients once, after the last part.
-            waits = isinstance(model, DistributedDataParallel) and start + size < len(batch)
-            with model.no_sync() if waits else contextlib.nullcontext():  # type: ignore[operator]
+            skip_sync = isinstance(model, DistributedDataParallel) and start + size < len(batch)
+            with model.no_sync() if skip_sync else contextlib.nullcontext():  # type: ignore[operator]
                 with self.autocast():
                     losses = model(batch[start : start + size])
                 losses.update(self.method.penalties(self.resnet))
@@ -115,6 +118,7 @@ class Solver:
         return totals
 
     def update(self, step: int) -> None:
+        """Clip the gradients, and update all parameters but those that the method holds still."""
         for parameter in self.method.resting(self.resnet, step):
             parameter.grad = None
         if self.clipping.ENABLED:
@@ -123,7 +127,7 @@ class Solver:
         self.scaler.update()
 
     def _clip_gradients(self) -> None:
-        """Each tensor by itself, as Detectron2 does; its clipper fails on one with no gradient."""
+        """Clip each tensor by itself, like Detectron2, whose code fails on a missing gradient."""
         self.scaler.unscale_(self.optimizer)
         groups, limit = self.optimizer.param_groups, self.clipping.CLIP_VALUE
         for parameter in (p for group in groups for p in group["params"] if p.grad is not None):
@@ -137,7 +141,7 @@ class Solver:
         return {name: part.state_dict() for name, part in parts.items()}
 
     def resume(self, state: dict[str, Any], step: int) -> None:
-        """Restore momentum and the loss scale. The rates follow today's config at this step."""
+        """Restore momentum and the loss scale. Learning rates follow today's config."""
         groups = self.optimizer.state_dict()["param_groups"]
         self.optimizer.load_state_dict(
             {"state": state["optimizer"]["state"], "param_groups": groups}
@@ -149,12 +153,13 @@ class Solver:
                     saved[name] = torch.empty_like(parameter).copy_(value)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        self._set_rates(step)
+        self._set_learning_rates(step)
 
     def reschedule(self, cfg: CfgNode, step: int) -> None:
+        """Switch to the learning rate schedule of `cfg`, at `step`."""
         self.scheduler = build_lr_scheduler(cfg, self.optimizer)
-        self._set_rates(step)
+        self._set_learning_rates(step)
 
-    def _set_rates(self, step: int) -> None:
+    def _set_learning_rates(self, step: int) -> None:
         self.scheduler.last_epoch = step - 1
         self.scheduler.step()

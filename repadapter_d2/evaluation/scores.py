@@ -6,7 +6,7 @@ from tabulate import tabulate
 # "bbox" or "segm", then "AP", "AP50", "AP75" and "AP-<class>", from 0 to 100.
 Scores = dict[str, dict[str, float]]
 
-OVERLAPS = [percent / 100 for percent in range(50, 100, 5)]
+IOU_THRESHOLDS = [percent / 100 for percent in range(50, 100, 5)]
 TITLES = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
 
 
@@ -20,7 +20,7 @@ def summarise(ap: np.ndarray, classes: list[str]) -> dict[str, float]:
     present = ~np.isnan(ap).any(axis=1)
     scores = {"AP": percent(ap[present])}
     for overlap in (50, 75):
-        scores[f"AP{overlap}"] = percent(ap[present, OVERLAPS.index(overlap / 100)])
+        scores[f"AP{overlap}"] = percent(ap[present, IOU_THRESHOLDS.index(overlap / 100)])
     return scores | {f"AP-{classes[i]}": percent(ap[i]) for i in np.flatnonzero(present)}
 
 
@@ -28,8 +28,8 @@ def format_scores(results: Scores) -> str:
     """A headline for boxes and one for masks, then a table of AP by class."""
     lines, rows = [], {}
     for task, scores in results.items():
-        headline = [f"{key} {ap:.1f}" for key, ap in scores.items() if not key.startswith("AP-")]
-        lines.append(f"{TITLES[task]} " + ", ".join(headline))
+        overall = [f"{key} {ap:.1f}" for key, ap in scores.items() if not key.startswith("AP-")]
+        lines.append(f"{TITLES[task]} " + ", ".join(overall))
         for key in scores:
             if key.startswith("AP-"):
                 rows[key] = [key[3:], *(each.get(key) for each in results.values())]
@@ -39,6 +39,6 @@ def format_scores(results: Scores) -> str:
     return "\n".join(lines)
 
 
-def headline(scores: Scores) -> float:
+def primary_metric(scores: Scores) -> float:
     """Keypoint AP, else mask AP, else box AP."""
     return next(scores[task]["AP"] for task in reversed(TITLES) if task in scores)

@@ -13,22 +13,21 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 from detectron2.structures import Boxes, Instances
-from torch import Tensor
 
-from ..data.batches import reseed
 from ..data.crops import Crops
-from ..evaluation import score
-from ..evaluation.scores import headline
-from ..evaluation.spotting import Spotter, with_box_masks
-from ..files import write_json
-from ..logs import attached, logger, muted
+from ..evaluation.evaluate import evaluate_model
+from ..evaluation.scores import primary_metric
+from ..predict.model import InferenceModel, with_box_masks
+from ..utils.files import write_json
+from ..utils.logs import attach_handler, logger, suppress_logs
+from ..utils.seeds import reseed
 from .onnx import open_session, verified_graph, write_graph
 from .traceable import quiet_tracer
 
 IMAGES = 32
 
 
-class OnnxSpotter(Spotter):
+class OnnxInferenceModel(InferenceModel):
     def __init__(self, graph: bytes, cfg: CfgNode) -> None:
         super().__init__(open_session(graph), cfg)
         self.seconds: list[float] = []
@@ -37,29 +36,29 @@ class OnnxSpotter(Spotter):
         pixels = rgb[..., ::-1] if self.mapper.image_format == "BGR" else rgb
         return {"image": pixels.transpose(2, 0, 1).astype(np.float32)}
 
-    def at_once(self, rgb: np.ndarray) -> Instances:
+    def predict_whole(self, rgb: np.ndarray) -> Instances:
         inputs, started = self.inputs(rgb), time.perf_counter()
         boxes, scores, classes, *masks = map(torch.from_numpy, self.model.run(None, inputs))
         self.seconds.append(time.perf_counter() - started)
         fields = {"scores": scores, "pred_classes": classes} | dict(
-            zip(["chances"], masks, strict=False)
+            zip(["mask_probs"], masks, strict=False)
         )
         found = Instances(rgb.shape[:2], pred_boxes=Boxes(boxes), **fields)
         return with_box_masks(found[found.pred_boxes.nonempty()])
 
 
 @quiet_tracer()
-def write_int8(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> None:
+def write_int8(model: Any, cfg: CfgNode, folder: Path) -> None:
     """`cfg` has its data ready."""
-    graphs = {"float32": verified_graph(model, cfg, image)[0]}
+    graphs = {"float32": verified_graph(model, cfg)[0]}
     graphs["int8"] = quantised(graphs["float32"], calibration_inputs(graphs["float32"], cfg))
     measured: dict[str, Any] = {"format": 1}
     for name, graph in graphs.items():
-        spot = OnnxSpotter(graph, cfg)
-        with muted():
-            outcome = score(cfg, spot, None)
-        if outcome:
-            ap, taken = headline(outcome.scores), 1000 * statistics.median(spot.seconds)
+        spot = OnnxInferenceModel(graph, cfg)
+        with suppress_logs():
+            results = evaluate_model(cfg, spot, cfg.DATASETS.TEST)
+        if results:
+            ap, taken = primary_metric(results[0].scores), 1000 * statistics.median(spot.seconds)
             measured[name] = {"AP": ap, "milliseconds": taken, "megabytes": len(graph) / 1e6}
             logger.info(f"{name:8}AP {ap:.1f}, {taken:.0f} ms a call, {len(graph) / 1e6:.0f} MB")
     if "int8" in measured and (lost := measured["float32"]["AP"] - measured["int8"]["AP"]) > 1.5:
@@ -69,7 +68,7 @@ def write_int8(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> None:
 
 
 def calibration_inputs(graph: bytes, cfg: CfgNode) -> Iterator[dict[str, np.ndarray]]:
-    spot = OnnxSpotter(graph, cfg)
+    spot = OnnxInferenceModel(graph, cfg)
     records = [record for name in cfg.DATASETS.TRAIN for record in DatasetCatalog.get(name)]
     crops = Crops(cfg.INPUT.TILE, cfg.INPUT.PIXEL_RANGE)
     reseed("int8")
@@ -99,7 +98,7 @@ def quantised(graph: bytes, inputs: Iterator[dict[str, np.ndarray]]) -> bytes:
     # It logs to the root logger, which Python would set up for good if that had no handler.
     with (
         tempfile.TemporaryDirectory() as scratch,
-        attached(logging.NullHandler(), logging.getLogger()),
+        attach_handler(logging.NullHandler(), logging.getLogger()),
     ):
         source, target = Path(scratch, "float32.onnx"), Path(scratch, "int8.onnx")
         source.write_bytes(graph)

@@ -12,10 +12,11 @@ from detectron2.config import CfgNode
 from detectron2.data.transforms import ResizeShortestEdge
 from torch import Tensor, nn
 
-from ..errors import UserError
-from ..files import write_atomically, write_json
+from ..runs.verify_merge import probe_image
+from ..utils.errors import UserError
+from ..utils.files import write_atomically, write_json
 from .traceable import description, tensor_detector
-from .verify import compare
+from .verify import check_detections
 
 
 class Resize(torch.autograd.Function):
@@ -57,8 +58,8 @@ class AnySize(nn.Module):
 
 
 @torch.no_grad()
-def write_onnx(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> float:
-    graph, error = verified_graph(model, cfg, image)
+def write_onnx(model: Any, cfg: CfgNode, folder: Path) -> float:
+    graph, error = verified_graph(model, cfg)
     write_graph(folder, graph, cfg)
     return error
 
@@ -74,17 +75,17 @@ def described(cfg: CfgNode) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def verified_graph(model: Any, cfg: CfgNode, image: Tensor) -> tuple[bytes, float]:
+def verified_graph(model: Any, cfg: CfgNode) -> tuple[bytes, float]:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise UserError("ONNX export needs two more packages: pip install onnx onnxruntime")
     import onnx
 
-    detector, buffer, about = tensor_detector(model, cfg, image), io.BytesIO(), described(cfg)
+    detector, buffer, about = tensor_detector(model, cfg), io.BytesIO(), described(cfg)
     axes = {name: {0: "detections"} for name in about["outputs"]}
     # Opset 18 is the first whose Resize filters as Pillow does. Those before 16 also move boxes.
     torch.onnx.export(
         AnySize(detector, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST).eval(),
-        (image.float(),),
+        (probe_image().float(),),
         buffer,  # type: ignore[arg-type]
         input_names=["image"],
         output_names=about["outputs"],
@@ -113,7 +114,7 @@ def verified_graph(model: Any, cfg: CfgNode, image: Tensor) -> tuple[bytes, floa
         outputs[0] *= (torch.tensor(resized.shape) / torch.tensor(x.shape))[[2, 1, 2, 1]]
         return resized, outputs
 
-    return content, compare(detector.model, run, image)
+    return content, check_detections(detector.model, run)
 
 
 def check_resize(x: Tensor, resized: Tensor, cfg: CfgNode) -> None:

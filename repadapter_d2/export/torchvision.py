@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from torch import Tensor, nn
+from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
-from ..errors import UserError
-from ..files import serialised, write_atomically, write_json
 from ..methods import build_method
 from ..modeling.builders import find_resnet
-from ..runs.stock import as_float32, record
-from .verify import checked_error, float64_input, require_finite
+from ..runs.merging import as_float32, model_metadata
+from ..runs.verify_merge import check_features, float64_input, probe_image, require_finite
+from ..utils.errors import UserError
+from ..utils.files import save_to_bytes, write_atomically, write_json
 
 RENAMES = [
     (r"^stem\.", ""),
@@ -26,7 +26,7 @@ RENAMES = [
 
 
 @torch.no_grad()
-def write_torchvision(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> float:
+def write_torchvision(model: Any, cfg: CfgNode, folder: Path) -> float:
     resnet, shape = find_resnet(model)[1], cfg.MODEL.RESNETS
     widths = (shape.STEM_OUT_CHANNELS, shape.RES2_OUT_CHANNELS)
     obstacles = {
@@ -48,11 +48,11 @@ def write_torchvision(model: Any, cfg: CfgNode, image: Tensor, folder: Path) -> 
     state = {renamed(key): value for key, value in build_method(cfg).merge(resnet).items()}
     require_finite(as_float32(state))
     plain.double().eval().load_state_dict(state)
-    x = float64_input(model, image)
+    x = float64_input(model, probe_image())
     up_to_layer4 = nn.Sequential(*list(plain.children())[:-2])
-    error = checked_error({"res5": up_to_layer4(x)}, resnet, x)
-    write_json(folder / "backbone.json", record(cfg))
-    write_atomically(folder / "backbone.pth", serialised(plain.float().state_dict()))
+    error = check_features({"res5": up_to_layer4(x)}, resnet, x)
+    write_json(folder / "backbone.json", model_metadata(cfg))
+    write_atomically(folder / "backbone.pth", save_to_bytes(plain.float().state_dict()))
     return error
 
 

@@ -11,9 +11,9 @@ from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_i
 from detectron2.structures import Boxes
 from torch import Tensor, nn
 
-from ..errors import UserError
-from ..runs.stock import record
-from .verify import verified_stock
+from ..runs.merging import model_metadata
+from ..runs.verify_merge import build_verified_stock_model
+from ..utils.errors import UserError
 
 OUTPUTS = ["boxes", "scores", "classes", "masks"]
 
@@ -65,13 +65,13 @@ class TensorDetector(nn.Module):
 
 @contextlib.contextmanager
 def quiet_tracer() -> Iterator[None]:
-    """It warns of what might not hold at other sizes, which `compare` then tries."""
+    """It warns of what might not hold at other sizes, which `check_detections` then tries."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
         yield
 
 
-def tensor_detector(model: Any, cfg: CfgNode, image: Tensor) -> TensorDetector:
+def tensor_detector(model: Any, cfg: CfgNode) -> TensorDetector:
     kind = cfg.MODEL.META_ARCHITECTURE
     kind = cfg.MODEL.ROI_HEADS.NAME if kind == "GeneralizedRCNN" else kind
     if kind not in ("StandardROIHeads", "CascadeROIHeads") or cfg.MODEL.KEYPOINT_ON:
@@ -79,10 +79,10 @@ def tensor_detector(model: Any, cfg: CfgNode, image: Tensor) -> TensorDetector:
             f"TorchScript and ONNX export take Faster, Mask and Cascade R-CNN on an FPN, not "
             f"{'keypoints' if cfg.MODEL.KEYPOINT_ON else kind}. Deploy merged/ in Detectron2."
         )
-    stock, _ = verified_stock(model, cfg, image)
+    stock, _ = build_verified_stock_model(model, cfg)
     return TensorDetector(stock, cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST).eval()
 
 
 def description(cfg: CfgNode) -> dict[str, Any]:
     sizes = {"short_side": cfg.INPUT.MIN_SIZE_TEST, "longest_side": cfg.INPUT.MAX_SIZE_TEST}
-    return {**record(cfg), "resize": sizes, "outputs": OUTPUTS[: 3 + cfg.MODEL.MASK_ON]}
+    return {**model_metadata(cfg), "resize": sizes, "outputs": OUTPUTS[: 3 + cfg.MODEL.MASK_ON]}

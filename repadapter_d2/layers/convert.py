@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ..errors import UserError
+from ..utils.errors import UserError
 from .block import RepAdapterConv2d
 
 #: The linear maps of nn.Linear, nn.Conv2d and nn.MultiheadAttention, and the bias that each owns.

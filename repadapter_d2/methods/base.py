@@ -8,8 +8,8 @@ from detectron2.config import CfgNode
 from detectron2.modeling import ResNet
 from torch import Tensor, nn
 
-from ..errors import UserError
 from ..layers.block import NORM_TENSORS, ConvNorm
+from ..utils.errors import UserError
 
 METHODS: dict[str, type["Method"]] = {}
 

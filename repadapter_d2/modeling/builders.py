@@ -8,11 +8,12 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d, NaiveSyncBatchNorm, Sha
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone, ResNet
 from detectron2.modeling.backbone.resnet import DeformBottleneckBlock
 
-from ..config import add_keys, default_config, derived
-from ..errors import UserError
-from ..logs import logger
+from ..config.defaults import add_keys, default_config
+from ..config.nodes import with_overrides
 from ..methods import build_method
 from ..methods.base import conv_layers
+from ..utils.errors import UserError
+from ..utils.logs import logger
 
 STOCK_BUILDERS = {
     "build_repadapter_resnet_backbone": "build_resnet_backbone",
@@ -64,7 +65,7 @@ def adapt_resnet(resnet: ResNet, share: float = 0.5) -> ResNet:
         raise UserError(f"{type(unfit[0]).__name__} cannot be folded into a convolution. Use BN.")
     settings = {"MODEL.RESNETS.NORM": NORM_NAMES[type(layers[-1].norm)]}
     settings["MODEL.TRANSFER.REP_ADAPTER.SHARE"] = share
-    build_method(derived(default_config(), settings)).adapt(resnet)
+    build_method(with_overrides(default_config(), settings)).adapt(resnet)
     return resnet
 
 
@@ -81,8 +82,8 @@ def memory_format(cfg: CfgNode) -> torch.memory_format:
     return torch.channels_last if pays else torch.contiguous_format
 
 
-def twin(builder: str) -> str:
-    """Our builder for a stock one. Any other name is returned as it is."""
+def adapted_builder_name(builder: str) -> str:
+    """Return the name of our builder for a stock one. Any other name is returned unchanged."""
     return next((ours for ours, stock in STOCK_BUILDERS.items() if stock == builder), builder)
 
 

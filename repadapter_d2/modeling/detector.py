@@ -12,9 +12,9 @@ from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from detectron2.structures import ImageList
 from fvcore.nn.precise_bn import get_bn_modules
 
-from ..errors import UserError
 from ..layers.norms import at_least_float32
 from ..methods.base import conv_layers
+from ..utils.errors import UserError
 from .box_losses import QualityOutputLayers
 from .builders import find_resnet, memory_format
 from .roi_align import ROIAlign
@@ -36,10 +36,11 @@ class SmallMapGroupNorm(torch.nn.GroupNorm):
         return super().forward(x.contiguous()).contiguous(memory_format=torch.channels_last)
 
 
-def available(device: str | None) -> str:
-    """The device asked for, else CUDA if there is any."""
+def resolve_device(device: str | torch.device | None) -> str:
+    """Return the name of the device asked for, or by default CUDA if there is any."""
     if not device:
         return "cuda" if torch.cuda.is_available() else "cpu"
+    device = str(device)
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if device not in ["cpu", *(["cuda", *gpus] if torch.cuda.is_available() else [])]:
         raise UserError(

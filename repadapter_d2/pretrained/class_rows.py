@@ -8,7 +8,8 @@ from detectron2.config import CfgNode
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from torch import Tensor
 
-from ..config import class_count
+from ..config.nodes import class_count
+from ..utils.names import normalize_class_name
 from .weights import Weights
 
 COCO = [category["name"] for category in COCO_CATEGORIES if category["isthing"]]
@@ -85,20 +86,17 @@ def match_classes(weights: Weights, cfg: CfgNode) -> ClassRows:
     wanted, known = list(cfg.DATASETS.CLASSES), weights.classes
     if not known and count == len(COCO):
         # Eighty other classes could be this file's own.
-        is_coco = len(wanted) != count or len({*map(spelt, wanted)} & {*COCO}) > count / 2
+        is_coco = (
+            len(wanted) != count or len({*map(normalize_class_name, wanted)} & {*COCO}) > count / 2
+        )
         known = COCO if is_coco else []
     old: list[int | None] = [i if count == ours else None for i in range(ours)]
     if wanted and len(known) == count > 0:
-        places = {spelt(name): i for i, name in enumerate(known)} | {
+        places = {normalize_class_name(name): i for i, name in enumerate(known)} | {
             n: i for i, n in enumerate(known)
         }
-        old = [places.get(name, places.get(spelt(name))) for name in wanted]
+        old = [places.get(name, places.get(normalize_class_name(name))) for name in wanted]
     shared = {"bbox_pred": model.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG}
     return ClassRows(
         old, count, shared | {"mask_head.predictor": model.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK}
     )
-
-
-def spelt(name: str) -> str:
-    """One-letter names keep their case, as in the data checker."""
-    return name if len(name) == 1 else " ".join(name.casefold().replace("_", " ").split())

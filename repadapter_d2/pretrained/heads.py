@@ -7,7 +7,7 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
-from ..logs import logger
+from ..utils.logs import logger
 from .class_rows import match_classes
 from .rescaling import EPS
 from .weights import Weights

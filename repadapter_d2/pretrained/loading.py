@@ -9,11 +9,11 @@ from detectron2.layers import Conv2d
 from detectron2.modeling import ResNet
 from torch import Tensor, nn
 
-from ..logs import logger
+from ..utils.logs import logger
+from .backbone import plain_resnet
 from .heads import load_heads
 from .preprocessing import is_mirrored
 from .rescaling import is_folded, reestimate, rescale_filters
-from .trunk import plain_resnet
 from .weights import Weights
 
 Batches = Callable[[], Iterable[Tensor]]
@@ -39,7 +39,7 @@ def load_weights(
     if filter_norm > 0:
         batch = cfg.MODEL.RESNETS.NORM != "FrozenBN"
         dead = sum(rescale_filters(conv, filter_norm, batch) for conv in _convolutions(plain))
-        logger.info(f"Rescaled the filters to norm {filter_norm:g}, except {dead} near-dead ones")
+        logger.debug(f"Rescaled the filters to norm {filter_norm:g}, except {dead} near-dead ones")
 
     resnet = getattr(model.backbone, "bottom_up", model.backbone)
     resnet.load_state_dict(plain.state_dict(), strict=False)
@@ -64,7 +64,7 @@ def _unfold(
     with _running_on(model.backbone, plain) as backbone:
         images = reestimate(folded, backbone, batches())
     if images:
-        logger.info(
+        logger.debug(
             f"Re-estimated the folded statistics of {len(folded)} layers on {images} images"
         )
 

@@ -11,18 +11,13 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
-from ..config import flatten
-from ..errors import UserError
+from ..config.defaults import PREPROCESSING_KEYS
+from ..config.nodes import flatten
+from ..utils.errors import UserError
 from .search import Candidate
 
 #: Of the record in which this package's exports give their preprocessing and classes.
 RECORD_FORMAT = 1
-CONFIG_KEYS = {
-    "format": "INPUT.FORMAT",
-    "mean": "MODEL.PIXEL_MEAN",
-    "std": "MODEL.PIXEL_STD",
-    "stride_in_1x1": "MODEL.RESNETS.STRIDE_IN_1X1",
-}
 
 
 @dataclass(frozen=True)
@@ -48,10 +43,12 @@ _UNKNOWN = replace(MSRA, assumed=True)
 _SWAV = replace(TORCHVISION, std=[58.14, *TORCHVISION.std[1:]])  # Its red is 0.228, not 0.229.
 
 
-def settings(config: dict) -> dict[str, Any]:
+def preprocessing_settings(config: dict) -> dict[str, Any]:
     """What a Detectron2 config sets, by Preprocessing's field names."""
     given = dict(flatten(config))
-    return {field: given[key] for field, key in CONFIG_KEYS.items() if given.get(key) is not None}
+    return {
+        field: given[key] for field, key in PREPROCESSING_KEYS.items() if given.get(key) is not None
+    }
 
 
 def read_origin(
@@ -92,7 +89,7 @@ def _interpreting(path: Path) -> Iterator[None]:
 def _from_record(record: dict) -> tuple[Preprocessing, list[str]]:
     if record["format"] != RECORD_FORMAT:
         raise ValueError(f"its format {record['format']} needs a newer repadapter_d2")
-    values = {field: record["preprocessing"][field] for field in CONFIG_KEYS}
+    values = {field: record["preprocessing"][field] for field in PREPROCESSING_KEYS}
     return Preprocessing(**values), list(record["classes"])
 
 
@@ -102,7 +99,9 @@ def _from_detector_config(path: Path) -> tuple[Preprocessing, list[str]]:
         return _UNKNOWN, []
     if config["MODEL"].get("RESNETS", {}).get("NORM") in ("GN", "LN"):
         raise ValueError("its ResNet does not use BatchNorm")
-    return replace(MSRA, **settings(config)), list(config.get("DATASETS", {}).get("CLASSES", []))
+    return replace(MSRA, **preprocessing_settings(config)), list(
+        config.get("DATASETS", {}).get("CLASSES", [])
+    )
 
 
 def _from_hub_configs(folder: Path) -> Preprocessing:

@@ -5,48 +5,54 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config import assign
-from ..errors import UserError
-from ..logs import logger
-from .origin import CONFIG_KEYS, MSRA, Preprocessing, settings
+from ..config.defaults import PREPROCESSING_KEYS
+from ..config.nodes import with_overrides
+from ..utils.errors import UserError
+from ..utils.logs import logger
+from .origin import MSRA, Preprocessing, preprocessing_settings
 from .weights import Weights
 
 
-def set_preprocessing(cfg: CfgNode, weights: Weights | None) -> None:
-    """Fill the keys of CONFIG_KEYS that are None from the weights; keep those that are set."""
-    source = expected = weights.preprocessing if weights else MSRA
-    explicit = settings(cfg)
-    order = explicit.get("format", source.format)
-    if order == source.format[::-1]:
-        expected = source.mirrored()
-    elif order != source.format and not {"mean", "std"} <= explicit.keys():
-        raise UserError(f"With INPUT.FORMAT {order}, set MODEL.PIXEL_MEAN and MODEL.PIXEL_STD too.")
-    for field, key in CONFIG_KEYS.items():
-        value = explicit.get(field, getattr(expected, field))
-        assign(cfg, key, list(value) if isinstance(value, list | tuple) else value)
+def resolve_preprocessing(cfg: CfgNode, weights: Weights | None) -> dict[str, Any]:
+    """Return each of PREPROCESSING_KEYS: the config's value if it is set, else the weights'."""
+    trained = weights.preprocessing if weights else MSRA
+    explicit = preprocessing_settings(cfg)
+    channel_order = explicit.get("format", trained.format)
+    if channel_order == trained.format[::-1]:
+        trained = trained.mirrored()
+    elif channel_order != trained.format and not {"mean", "std"} <= explicit.keys():
+        raise UserError(
+            f"With INPUT.FORMAT {channel_order}, set MODEL.PIXEL_MEAN and MODEL.PIXEL_STD too."
+        )
+    values = {}
+    for field, key in PREPROCESSING_KEYS.items():
+        value = explicit.get(field, getattr(trained, field))
+        values[key] = list(value) if isinstance(value, list | tuple) else value
+    logger.debug(f"Preprocessing: {values}")
+    if weights:
+        _warn_of_differences(with_overrides(cfg, values), weights, explicit)
+    return values
 
-    used = settings(cfg)
-    logger.info(
-        "Input: {format}, mean {mean}, std {std}, STRIDE_IN_1X1 {stride_in_1x1}".format(**used)
-    )
-    if weights is None:
-        return
-    if source.assumed:
-        if unset := [key for field, key in CONFIG_KEYS.items() if field not in explicit]:
+
+def _warn_of_differences(cfg: CfgNode, weights: Weights, explicit: dict[str, Any]) -> None:
+    """Warn where the resolved `cfg` differs from how the weights were trained, or only assumes."""
+    trained, used = weights.preprocessing, preprocessing_settings(cfg)
+    if trained.assumed:
+        if unset := [key for field, key in PREPROCESSING_KEYS.items() if field not in explicit]:
             logger.warning(
                 f"{weights.path} does not record its preprocessing: assuming Detectron2's default "
                 f"for {', '.join(unset)}. Set them if it was trained otherwise."
             )
         return
-    if is_mirrored(cfg, source):
+    if is_mirrored(cfg, trained):
         logger.warning(
-            f"INPUT.FORMAT is {order}, but the weights were trained on {source.format}: "
+            f"INPUT.FORMAT is {used['format']}, but the weights were trained on {trained.format}: "
             "reversing the stem's input channels to match."
         )
-        source = expected
-    for field, key in CONFIG_KEYS.items():
-        if not _same(used[field], trained := getattr(source, field)):
-            logger.warning(f"{key} is {used[field]}, but the weights were trained with {trained}.")
+        trained = trained.mirrored()
+    for field, key in PREPROCESSING_KEYS.items():
+        if not _same(used[field], expected := getattr(trained, field)):
+            logger.warning(f"{key} is {used[field]}, but the weights were trained with {expected}.")
 
 
 def is_mirrored(cfg: CfgNode, source: Preprocessing) -> bool:
@@ -54,7 +60,7 @@ def is_mirrored(cfg: CfgNode, source: Preprocessing) -> bool:
 
     Any other difference means that the user is correcting us, so the weights stay as they are.
     """
-    used, mirror = settings(cfg), source.mirrored()
+    used, mirror = preprocessing_settings(cfg), source.mirrored()
     return not source.assumed and all(
         _same(used[field], getattr(mirror, field)) for field in ("format", "mean", "std")
     )

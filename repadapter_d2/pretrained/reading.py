@@ -12,7 +12,7 @@ from typing import IO, Any
 import safetensors.torch
 import torch
 
-from ..errors import UserError
+from ..utils.errors import UserError
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _TORCH_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ranks import all_gather
+from ..utils.comm import all_gather
 
 EPS = 1e-5  # Of every BatchNorm that Detectron2 builds.
 # Below this variance eps takes part in the normalisation, which then depends on the filter's norm.

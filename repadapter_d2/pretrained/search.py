@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import UserError
+from ..utils.errors import UserError
 from .names import parse_key
 
 # Self-supervised training keeps a second network, which its authors do not transfer from.

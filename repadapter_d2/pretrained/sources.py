@@ -11,7 +11,7 @@ from detectron2.utils.file_io import PathManager
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from ..errors import UserError
+from ..utils.errors import UserError
 
 _FAIR = "https://dl.fbaipublicfiles.com"
 # The four ResNet-50s of the paper's Table 7.
@@ -22,6 +22,10 @@ OFFICIAL_DOWNLOADS = {
     "mocov2": f"{_FAIR}/moco/moco_checkpoints/moco_v2_800ep/moco_v2_800ep_pretrain.pth.tar",
     "swav": f"{_FAIR}/deepcluster/swav_800ep_pretrain.pth.tar",
 }
+HUB_ALTERNATIVE = (
+    "Download the file on another machine and give its path with --weights (MODEL.WEIGHTS). Or "
+    "start from hf://facebook/detr-resnet-50, a COCO-trained ResNet-50 without heads."
+)
 _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _HUB_CONFIGS = ("config.json", "preprocessor_config.json")
 
@@ -38,7 +42,10 @@ def fetch(spec: str) -> Path:
     try:
         path = _from_hub(name) if scheme == "hf" else Path(PathManager.get_local_path(spec))
     except Exception as error:  # The hub, its HTTP client and the catalog share no base class.
-        raise UserError(f"Cannot fetch {spec}: {error}") from error
+        message = f"Cannot fetch {spec}: {error}"
+        if scheme != "hf":
+            message += f"\n{HUB_ALTERNATIVE}"
+        raise UserError(message) from error
     return _local_file(path)
 
 
@@ -79,14 +86,8 @@ def _local_file(path: Path) -> Path:
         return path
     if not path.is_dir():
         raise UserError(f"The weights {path} do not exist.")
-    pointer = path / "last_checkpoint"
-    if pointer.is_file():
-        last = path / pointer.read_text(errors="replace").strip()
-        if not last.is_file():
-            raise UserError(f"{pointer} names {last}, which is not a file.")
-        return last
     names = ("model.pth", *_HUB_WEIGHTS)
     for name in names:
         if (path / name).is_file():
             return path / name
-    raise UserError(f"{path} holds none of last_checkpoint, {', '.join(names)}. Name the file.")
+    raise UserError(f"{path} holds no checkpoint and none of {', '.join(names)}. Name the file.")

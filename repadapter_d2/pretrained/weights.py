@@ -9,8 +9,8 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor
 
-from ..errors import UserError
-from ..logs import logger
+from ..utils.errors import UserError
+from ..utils.logs import logger
 from .origin import Preprocessing, read_origin
 from .rescaling import EPS
 from .search import Candidate, choose_trunk, flatten
@@ -20,7 +20,7 @@ _HEAD = r"backbone\.(fpn_|top_block\.)|proposal_generator\.|roi_heads\.(?!res5\.
 
 @dataclass
 class Weights:
-    trunk: dict[str, Tensor]  # In the names of Detectron2's plain ResNet.
+    backbone: dict[str, Tensor]  # In the names of Detectron2's plain ResNet.
     heads: dict[str, Tensor]  # A Detectron2 detector's other tensors, under their model keys.
     preprocessing: Preprocessing
     classes: list[str]  # Empty if unknown.

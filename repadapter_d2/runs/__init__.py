@@ -1,1 +1,1 @@
-"""What a run stores, and opening it again."""
+"""The files that a run stores, and loading a trained model from them."""

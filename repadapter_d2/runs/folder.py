@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from ..errors import UserError
-from ..files import write_atomically
+from ..utils.errors import UserError
+from ..utils.files import write_atomically
 from .checkpoint import Checkpoint
 
 
@@ -19,44 +19,80 @@ class RunFolder:
         self.final = self.path / "model_final.pth"
         #: Written last, so it marks a finished run.
         self.summary = self.path / "summary.json"
-        self._tag = self.path / "last_checkpoint"
+        self._last_checkpoint_file = self.path / "last_checkpoint"
 
     def holds_a_run(self) -> bool:
-        files = (self.config, self.metrics, self.merged, self._tag, *self.path.glob("model_*.pth"))
-        return any(file.exists() for file in files)
+        """Return whether a run, finished or not, has written to the folder."""
+        files = (self.config, self.metrics, self.merged, self.merged_best, self.summary)
+        checkpoints = (self._last_checkpoint_file, *self.path.glob("model_*.pth"))
+        return any(file.exists() for file in (*files, *checkpoints))
+
+    def holds_results(self) -> bool:
+        """Return whether the folder holds a model or a summary that a new run would replace."""
+        return any(
+            path.exists() for path in (self.best, self.merged, self.merged_best, self.summary)
+        )
+
+    def model_path(self) -> Path | None:
+        """Return the weights file of the best validated model, or of the last if there is none.
+
+        Merged weights stand in for checkpoints that the user has deleted.
+        """
+        for path in (self.best, self.merged_best / "model.pth"):
+            if path.is_file():
+                return path
+        merged = self.merged / "model.pth"
+        try:
+            last = self.last_checkpoint()
+        except UserError:
+            if not merged.is_file():
+                raise
+            last = None
+        if last is None and merged.is_file():
+            return merged
+        return last
 
     def last_checkpoint(self) -> Path | None:
-        if self._tag.exists():
-            path = self.path / self._tag.read_text().strip()
+        """Return the checkpoint that training saved last, or None if there is none."""
+        if self._last_checkpoint_file.exists():
+            path = self.path / self._last_checkpoint_file.read_text(errors="replace").strip()
             if not path.is_file():
-                raise UserError(f"{self._tag} names {path.name}, which is missing.")
+                raise UserError(
+                    f"{self._last_checkpoint_file} names {path.name}, which is missing."
+                )
             return path
-        # A kill can fall between the first checkpoint and its tag.
-        return self.final if self.final.exists() else max(self._periodic(), default=None)
+        # A kill can fall between the first checkpoint and the file that names it.
+        if self.final.exists():
+            return self.final
+        return max(self._periodic_checkpoints(), default=None)
 
     def add(self, checkpoint: Checkpoint, final: bool = False) -> Path:
-        """Save and tag a checkpoint, and only then delete the oldest."""
+        """Save a checkpoint as the last one, and then delete those beyond KEEP_CHECKPOINTS."""
         solver = checkpoint.cfg.SOLVER
-        periodic = self.path / f"model_{checkpoint.step - 1:07d}.pth"
-        path = self.final if final or checkpoint.step == solver.MAX_ITER else periodic
+        if final or checkpoint.step == solver.MAX_ITER:
+            path = self.final
+        else:
+            path = self.path / f"model_{checkpoint.step - 1:07d}.pth"
         checkpoint.save(path)
-        write_atomically(self._tag, path.name)
+        write_atomically(self._last_checkpoint_file, path.name)
         if solver.KEEP_CHECKPOINTS > 0:
-            by_age = sorted(self._periodic(), key=lambda file: (file == path, file.stat().st_mtime))
-            for old in by_age[: -solver.KEEP_CHECKPOINTS]:
+            oldest_first = sorted(
+                self._periodic_checkpoints(), key=lambda file: (file == path, file.stat().st_mtime)
+            )
+            for old in oldest_first[: -solver.KEEP_CHECKPOINTS]:
                 old.unlink()
         return path
 
     def read_metrics(self) -> list[dict[str, float]]:
-        """The rows of metrics.json, less a last line that a kill cut short."""
+        """Return the rows of metrics.json, without a last line that a kill cut short."""
         lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
         return [json.loads(line) for line in lines]
 
     def rewind(self, step: int) -> None:
-        """Forget what was recorded after `step`, where training starts again."""
+        """Drop the metrics after `step`, where training starts again, and mark it unfinished."""
         rows = [row for row in self.read_metrics() if row["iteration"] < step]
         write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
         self.summary.unlink(missing_ok=True)
 
-    def _periodic(self) -> list[Path]:
+    def _periodic_checkpoints(self) -> list[Path]:
         return list(self.path.glob("model_" + "[0-9]" * 7 + ".pth"))

@@ -1,4 +1,4 @@
-"""One run to a folder."""
+"""Keep two runs from writing to one folder at the same time."""
 
 import contextlib
 import errno
@@ -7,31 +7,33 @@ import sys
 
 from detectron2.utils import comm
 
-from ..errors import UserError
-from ..ranks import all_gather
+from ..utils.comm import from_main_rank
+from ..utils.errors import UserError
 from .folder import RunFolder
 
 
 class FolderLock(contextlib.ExitStack):
-    """The operating system's lock on a file, which ends with its process however that dies.
+    """Holds the operating system's lock on a run folder, which ends when its process does.
 
-    A folder that exists is held from the start, and a new one from `claim`. Every rank calls both.
+    An existing folder is locked at once, and a new one by `claim`. Every rank must do both.
     """
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__()
         self.folder, self.held = folder, False
-        if all_gather(folder.path.exists())[0]:
+        if from_main_rank(folder.path.exists()):
             self.claim(new=False)
 
     def claim(self, new: bool = True) -> None:
+        """Create and lock the folder. Refuse if another run has it, or has filled a `new` one."""
         if not self.held:
             obstacle = self._lock(new) if comm.is_main_process() else ""
-            if obstacle := all_gather(obstacle)[0]:
+            if obstacle := from_main_rank(obstacle):
                 raise UserError(f"OUTPUT_DIR {self.folder.path} {obstacle}.")
             self.held = True
 
     def _lock(self, new: bool) -> str:
+        """Take the lock and return "", or return the reason why that is not possible."""
         path, taken = self.folder.path / ".lock", "is in use by another run"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +41,7 @@ class FolderLock(contextlib.ExitStack):
         except OSError as error:
             return f"cannot be written: {error.strerror}"
         try:
-            lock(descriptor)
+            lock_file(descriptor)
         except OSError as error:  # Any other error: a file system without locks.
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 return taken
@@ -51,7 +53,8 @@ class FolderLock(contextlib.ExitStack):
         return taken if new and self.folder.holds_a_run() else ""
 
 
-def lock(descriptor: int) -> None:
+def lock_file(descriptor: int) -> None:
+    """Lock an open file exclusively, or raise an OSError without waiting."""
     if sys.platform == "win32":
         import msvcrt
 

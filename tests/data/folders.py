@@ -26,7 +26,7 @@ def loaded(cfg, key):
     """The registered records of cfg.DATASETS[key], in the form of `expected`."""
     return [
         [(cfg.DATASETS.CLASSES[x["category_id"]], x["bbox"]) for x in record["annotations"]]
-        for record in DatasetCatalog.get(cfg.DATASETS[key][0])
+        for record in DatasetCatalog.get(cfg.DATASETS[key][-1])
     ]
 
 

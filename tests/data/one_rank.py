@@ -12,8 +12,8 @@ from detectron2.data import DatasetCatalog
 from detectron2.utils import comm
 
 from repadapter_d2.engine.launch import process_group
-from repadapter_d2.errors import UserError
-from repadapter_d2.evaluation import build_evaluator
+from repadapter_d2.evaluation.evaluate import build_evaluator
+from repadapter_d2.utils.errors import UserError
 
 from .predictions import damaged, prepared
 
@@ -24,7 +24,7 @@ def check_and_score(rank, folder):
     comm._get_global_gloo_group = functools.cache([impatient].pop)
     time.sleep(3 * (rank == 0))
     cfg = prepared(folder / "good", masks=True)
-    evaluator = build_evaluator(cfg, cfg.DATASETS.TEST[0], None)
+    evaluator = build_evaluator(cfg, cfg.DATASETS.TEST[0])
     for record in DatasetCatalog.get(cfg.DATASETS.TEST[0])[rank::2]:
         evaluator.process([record], [{"instances": damaged(record)}])
     scores = evaluator.evaluate()

@@ -6,9 +6,10 @@ from detectron2.data import DatasetCatalog
 from detectron2.structures import Boxes, BoxMode, Instances, polygons_to_bitmask
 from pycocotools import mask as mask_util
 
-from repadapter_d2.config import default_config
-from repadapter_d2.data import prepare_data
-from repadapter_d2.evaluation import build_evaluator
+from repadapter_d2.config.defaults import default_config
+from repadapter_d2.evaluation.evaluate import build_evaluator
+
+from ..support import prepare_data
 
 
 def prepared(folder="", masks=False, training=True, **keys):
@@ -52,8 +53,8 @@ def damaged(record):
     return instances
 
 
-def score(cfg, predict=perfect, output_dir=None):
-    evaluator = build_evaluator(cfg, cfg.DATASETS.TEST[0], output_dir)
+def score(cfg, predict=perfect):
+    evaluator = build_evaluator(cfg, cfg.DATASETS.TEST[0])
     evaluator.reset()
     for record in DatasetCatalog.get(cfg.DATASETS.TEST[0]):
         evaluator.process([record], [{"instances": predict(record)}])

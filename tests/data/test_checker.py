@@ -14,7 +14,7 @@ from pycocotools import mask as mask_util
 
 from repadapter_d2.data import check_folder
 from repadapter_d2.data.masks import mask_extent
-from repadapter_d2.errors import UserError
+from repadapter_d2.utils.errors import UserError
 
 from .folders import (
     CLASSES,

@@ -9,7 +9,8 @@ from detectron2.structures import BitMasks, BoxMode
 from PIL import Image
 from pycocotools import mask as mask_util
 
-from repadapter_d2.config import default_config, derived
+from repadapter_d2.config.defaults import default_config
+from repadapter_d2.config.nodes import with_overrides
 from repadapter_d2.data.cropped_masks import CroppedBitMasks
 from repadapter_d2.data.mapper import Mapper
 
@@ -54,7 +55,7 @@ def test_the_mapper_gives_the_stock_ones_objects_in_little_memory(tmp_path, seed
         record["annotations"].append({**box, "segmentation": shape, "category_id": index})
     settings = {"MODEL.MASK_ON": True, "INPUT.MASK_FORMAT": "bitmask", "INPUT.CROP.ENABLED": crop}
     settings |= {"INPUT.CROP.SIZE": [0.6, 0.6], "INPUT.MIN_SIZE_TRAIN": (300,)}
-    cfg, results, before = derived(default_config(), settings), [], copy.deepcopy(record)
+    cfg, results, before = with_overrides(default_config(), settings), [], copy.deepcopy(record)
     for mapper in (Mapper(cfg), DatasetMapper(cfg)):
         np.random.seed(seed)
         results.append(mapper(record)["instances"])

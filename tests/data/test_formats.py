@@ -14,8 +14,9 @@ from PIL import Image
 
 from repadapter_d2 import UserError
 from repadapter_d2.data import check_folder
-from repadapter_d2.data.formats import FORMATS
-from repadapter_d2.data.own import check_own, has_outlines
+from repadapter_d2.data.checks.splits import LabelRequirements
+from repadapter_d2.data.dataset_folder import load_training_splits
+from repadapter_d2.data.formats.detect import FORMATS
 from repadapter_d2.data.samples import Label, Sample
 from repadapter_d2.engine import load_config
 
@@ -137,7 +138,9 @@ def test_yolo_polygons_backgrounds_and_names_that_look_like_values(tmp_path):
     def row(x0, y0, x1, y1):
         return fractions(x0, y0, x1, y0, x1, y1, (x0 + x1) / 2, y1, x0, y0 + 3)
 
-    assert has_outlines(assert_read(write_yolo(tmp_path, row=row), masks=True).DATASETS)
+    assert_read(write_yolo(tmp_path, row=row), masks=True)
+    keys = prepared(tmp_path).DATASETS
+    assert load_training_splits(keys, LabelRequirements(masks=None)).has_masks
     write_image(tmp_path / "images/train/empty.jpg")
     write(tmp_path / "data.yaml", "train: images/train\nval: images/val\nnames: [no, 007]")
     report = check_folder(tmp_path, True)
@@ -274,7 +277,9 @@ def test_random_scenes_survive_every_format(tmp_path, name, seed):
             write(tmp_path / f"images/p{index}.xml", re.sub("<size>.*</size>", "", xml))
     else:
         FORMATS[name].write(tmp_path, samples, classes)
-    checked = check_own(load_config(None, ["MODEL.MASK_ON", masks], tmp_path))
+    checked = load_training_splits(
+        load_config(None, [], tmp_path).DATASETS, LabelRequirements(masks)
+    )
     read = sorted(checked.splits["train"] + checked.splits["val"], key=lambda s: s.path)
     assert checked.classes == classes
     for ours, theirs in zip(read, samples, strict=True):

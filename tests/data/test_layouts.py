@@ -12,9 +12,10 @@ from detectron2.data import (
 )
 from detectron2.data.datasets import register_coco_instances
 
-from repadapter_d2.data import check_folder, prepare_data
-from repadapter_d2.errors import UserError
+from repadapter_d2.data import check_folder
+from repadapter_d2.utils.errors import UserError
 
+from ..support import prepare_data
 from .folders import (
     CLASSES,
     TRAIN,

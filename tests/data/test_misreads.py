@@ -8,9 +8,10 @@ import shutil
 from detectron2.data import DatasetCatalog
 
 from repadapter_d2.cli import main
-from repadapter_d2.config import as_builtins, stored_config
-from repadapter_d2.data import prepare_data
+from repadapter_d2.config.defaults import stored_config
+from repadapter_d2.config.nodes import as_builtins
 
+from ..support import prepare_data
 from .folders import (
     TRAIN,
     coco_document,

@@ -12,7 +12,7 @@ from PIL import Image
 
 import repadapter_d2
 from repadapter_d2.data import check_folder
-from repadapter_d2.data.depth import _warn_once, choose_range, extent_of, to_8_bits
+from repadapter_d2.data.bit_depth import _warn_once, choose_range, extent_of, to_8_bits
 from repadapter_d2.data.images import read_pixels, read_rgb
 
 from ..support import CONFIG, TINY, load

@@ -18,7 +18,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from repadapter_d2.evaluation import format_scores
+from repadapter_d2.evaluation.scores import format_scores
 
 from .cityscapes_frames import write_cityscapes
 from .folders import coco_document, voc_xml, write, write_coco, write_images, write_voc
@@ -44,9 +44,8 @@ def test_coco_matches_the_coco_api(datasets, capsys):
     write(labels, {**document, "info": {}})
     write_images(datasets / "coco/val2017", range(12))
     cfg = prepared(masks=True, training=False, TEST=("coco_2017_val",))
-    ours = score(cfg, damaged, datasets / "out")
+    ours = score(cfg, damaged)
     assert capsys.readouterr().out == ""
-    assert json.loads((datasets / "out/coco_2017_val_scores.json").read_text()) == ours
 
     for task, other in (("bbox", "segmentation"), ("segm", "bbox")):
         found = [

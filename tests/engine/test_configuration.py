@@ -3,12 +3,14 @@ import random
 import pytest
 
 from repadapter_d2 import UserError
-from repadapter_d2.config import default_config, flatten
+from repadapter_d2.config.defaults import default_config
+from repadapter_d2.config.load import read_user_config
+from repadapter_d2.config.nodes import flatten, mutable_copy
+from repadapter_d2.config.validate import check_ranges
 from repadapter_d2.engine import load_config
-from repadapter_d2.plan import machine
-from repadapter_d2.plan.ranges import check_ranges
-from repadapter_d2.plan.request import given_keys
-from repadapter_d2.plan.resuming import inherit
+from repadapter_d2.planner import machine
+from repadapter_d2.planner.resume import inherit_saved_config
+from repadapter_d2.planner.schedule import apply_schedule
 
 from ..support import CONFIG, ROOT, words
 
@@ -111,7 +113,7 @@ def test_a_batch_that_would_scale_to_nothing_is_refused():
 def test_the_schedule_follows_the_data(images, steps):
     solver = {"SOLVER.EPOCHS": 5, "SOLVER.MIN_ITER": 300, "SOLVER.IMS_PER_BATCH": 2}
     cfg = load_config(CONFIG, words(solver))
-    machine.fit_to_data(cfg, images)
+    apply_schedule(cfg, read_user_config(CONFIG, solver), images)
     assert steps == cfg.SOLVER.MAX_ITER
 
 
@@ -137,13 +139,15 @@ def test_a_runs_config_moves_to_another_machine_and_dataset(tmp_path):
 
 
 def test_inheriting_a_runs_data_keeps_typed_keys():
-    cfg = load_config(CONFIG, ["DATASETS.EVAL_SPLIT", "test"])
-    inherit(cfg, load_config(CONFIG, data="/old"), given_keys(cfg))
+    user = read_user_config(CONFIG, {"DATASETS.EVAL_SPLIT": "test"})
+    cfg = mutable_copy(user.cfg)
+    inherit_saved_config(cfg, load_config(CONFIG, data="/old"), user)
     assert (cfg.DATASETS.DIR, cfg.DATASETS.EVAL_SPLIT) == ("/old", "test")
 
 
-def test_a_length_that_minutes_chose_stays_on_resume_and_a_focal_gamma_is_no_share():
-    cfg = load_config(CONFIG, ["SOLVER.MAX_ITER", 0, "MODEL.RETINANET.FOCAL_LOSS_GAMMA", 3])
-    inherit(cfg, load_config(CONFIG, ["SOLVER.MAX_ITER", 77]), given_keys(cfg))
+def test_a_length_that_minutes_chose_stays_on_resume_and_a_focal_gamma_may_exceed_1():
+    user = read_user_config(CONFIG, {"SOLVER.MAX_ITER": 0, "MODEL.RETINANET.FOCAL_LOSS_GAMMA": 3})
+    cfg = mutable_copy(user.cfg)
+    inherit_saved_config(cfg, load_config(CONFIG, ["SOLVER.MAX_ITER", 77]), user)
     check_ranges(cfg)
     assert cfg.SOLVER.MAX_ITER == 77

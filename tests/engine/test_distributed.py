@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
-from repadapter_d2.engine import evaluate, load_config
+from repadapter_d2.engine import load_config
 
-from ..support import ROOT, load, python, train_arguments
+from ..support import ROOT, evaluate, load, python, train_arguments
 
 
 def free_port():

@@ -4,7 +4,7 @@ import torch.multiprocessing as mp
 from detectron2.utils import comm
 
 from repadapter_d2.engine.launch import worker
-from repadapter_d2.errors import UserError
+from repadapter_d2.utils.errors import UserError
 
 from ..threads import assert_ended, threads
 

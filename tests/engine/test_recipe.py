@@ -15,15 +15,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torchvision.ops import generalized_box_iou
 
 import repadapter_d2
-from repadapter_d2.data import prepare_data
 from repadapter_d2.data.batches import Batches
 from repadapter_d2.engine import Checkpoint, RunFolder
 from repadapter_d2.engine.muon import Muon
 from repadapter_d2.engine.solver import Solver
 from repadapter_d2.modeling.detector import build_detector
-from repadapter_d2.plan.decide import starting_weights
 
-from ..support import CONFIG, TINY, assert_close, tiny_config
+from ..support import CONFIG, TINY, assert_close, prepare_data, starting_weights, tiny_config
 
 
 def prepared(data, settings):

@@ -6,9 +6,9 @@ from detectron2.engine import HookBase
 
 import repadapter_d2
 from repadapter_d2.cli import main
+from repadapter_d2.config.validate import check_ranges
 from repadapter_d2.engine import load_config
 from repadapter_d2.engine.solver import Solver
-from repadapter_d2.plan.ranges import check_ranges
 
 from ..support import CONFIG, ROOT, TINY, train_arguments
 
@@ -38,14 +38,19 @@ def test_a_mistake(scenes, tmp_path, capsys, mistake):
 
 def test_two_mistakes_at_once(scenes, tmp_path):
     options = {"MODEL.FPN.NORM": "foo", "INPUT.RANDOM_FLIP": "yes"}
-    with pytest.raises(repadapter_d2.UserError, match=r"INPUT\.RANDOM_FLIP.*MODEL\.FPN\.NORM"):
+    with pytest.raises(
+        repadapter_d2.UserError, match=r"(?s)(?=.*INPUT\.RANDOM_FLIP)(?=.*MODEL\.FPN\.NORM)"
+    ):
         repadapter_d2.train(CONFIG, scenes, tmp_path / "run", TINY | options)
 
 
-def test_a_bug_in_the_trial_step_keeps_its_traceback(scenes, tmp_path, monkeypatch):
+def test_a_failed_dry_run_names_its_error_and_keeps_it_as_the_cause(scenes, tmp_path, monkeypatch):
     monkeypatch.setattr(Solver, "__init__", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        main(train_arguments(scenes, tmp_path / "run"))
+    with pytest.raises(repadapter_d2.UserError, match="ZeroDivisionError") as refusal:
+        repadapter_d2.train(CONFIG, scenes, tmp_path / "run", TINY)
+    assert isinstance(refusal.value.__cause__, ZeroDivisionError)
+    with pytest.raises(ZeroDivisionError):  # With no key of the user's to blame, it is a bug.
+        repadapter_d2.train(CONFIG, scenes, tmp_path / "run", {"MODEL.WEIGHTS": ""})
 
 
 def test_a_bug_during_training_is_in_the_log(scenes, tmp_path):

@@ -10,8 +10,8 @@ from detectron2.data import transforms as T
 from detectron2.engine import HookBase
 
 import repadapter_d2
+from repadapter_d2.config import load as config_loading
 from repadapter_d2.engine import Checkpoint, Interrupted, launch, load_config
-from repadapter_d2.plan import request
 
 from ..support import CONFIG, ROOT, TINY, load
 
@@ -83,7 +83,7 @@ def test_checkpoints_leave_training_alone_and_the_saved_config_repeats_it(scenes
 
 def test_a_changed_recipe_does_not_apply_but_the_users_change_does(scenes, tmp_path, monkeypatch):
     packaged = shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    monkeypatch.setattr(request, "PACKAGED", packaged)
+    monkeypatch.setattr(config_loading, "PACKAGED_CONFIGS", packaged)
     mine, run = tmp_path / "mine.yaml", tmp_path / "run"
     mine.write_text(f"_BASE_: configs/{CONFIG}\nSOLVER: {{MOMENTUM: 0.8}}")
     with pytest.raises(Interrupted):

@@ -11,12 +11,19 @@ import torch
 from repadapter_d2.cli import main
 from repadapter_d2.engine import Checkpoint, RunFolder, load_config
 from repadapter_d2.modeling.detector import build_detector
-from repadapter_d2.plan.decide import starting_weights
-from repadapter_d2.pretrained import load_weights
-from repadapter_d2.runs.stock import stock_settings
+from repadapter_d2.pretrained.loading import load_weights
+from repadapter_d2.runs.merging import stock_settings
 
 from ..data.cityscapes_frames import write_cityscapes
-from ..support import NARROW, assert_close, load, stock_detector, train_arguments, words
+from ..support import (
+    NARROW,
+    assert_close,
+    load,
+    starting_weights,
+    stock_detector,
+    train_arguments,
+    words,
+)
 
 
 def summary(folder):
@@ -65,13 +72,13 @@ def test_a_newer_format_is_refused(trained, tmp_path, capsys):
     assert "upgrade" in capsys.readouterr().err
 
 
-def test_the_console_is_brief_and_ends_at_merged(scenes, tmp_path, capsys):
+def test_the_console_is_brief_and_does_not_advise_deploying_an_ap_of_0(scenes, tmp_path, capsys):
     assert main(train_arguments(scenes, tmp_path)) == 0
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) < 30
     assert sum("53 conv + BN layers adapted, 0 frozen" in line for line in lines) == 1
     assert any("ETA" in line for line in lines)
-    assert str(tmp_path / "merged") in lines[-1]
+    assert "AP of 0" in lines[-1] and not any("Deploy" in line for line in lines)
     assert "RepAdapterConv2d" in (tmp_path / "log.txt").read_text()
 
 
@@ -113,14 +120,17 @@ def test_a_run_killed_after_its_last_checkpoint_is_completed(moved, trained):
     assert (folder / "merged/model.pth").read_bytes() == (trained / "merged/model.pth").read_bytes()
 
 
-def test_resume_reports_a_new_recipe_and_keeps_the_best_and_the_factors(moved, trained, capsys):
+def test_resume_reports_a_new_recipe_and_scores_the_best_again(moved, trained, capsys):
     folder, command = moved
     best = Checkpoint.load(folder / "model_best.pth")
     best.score = 99.0
     best.save(folder / "model_best.pth")
     assert main([*command, "--resume", "SOLVER.MAX_ITER", "102", "SOLVER.BASE_LR", "1e-30"]) == 0
     assert "SOLVER.MAX_ITER: 100 -> 102" in capsys.readouterr().out
-    assert Checkpoint.load(folder / "model_best.pth").score == 99
+    # The stored score may be from other validation data, so it is measured again.
+    rescored = Checkpoint.load(folder / "model_best.pth").score
+    assert rescored == summary(folder)["best"]["AP"] < 99
+    assert rescored >= summary(trained)["best"]["AP"] - 0.05
     before, after = (load(run / "model_final.pth")["model"] for run in (trained, folder))
     assert all(
         torch.allclose(v, after[k], rtol=0, atol=1e-20)
@@ -134,7 +144,7 @@ def test_resume_refuses_another_model(moved, capsys):
     assert "'rep_adapter' -> 'lora'" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("weights", [None, "merged"])
+@pytest.mark.parametrize("weights", [None, "merged_best"])
 def test_eval_only_gives_the_runs_score(moved, trained, weights):
     folder, command = moved
     shutil.rmtree(folder / "inference")
@@ -163,7 +173,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(moved, monkeypatch, capsys):
     monkeypatch.setattr(os, "fsync", fsync)
     before = (folder / "model_final.pth").read_bytes()
     assert main([*command, "--resume", "SOLVER.MAX_ITER", "101"]) == 2
-    assert "model_final.pth: No space left on device" in capsys.readouterr().err
+    assert ".pth: No space left on device" in capsys.readouterr().err
     assert RunFolder(folder).last_checkpoint().read_bytes() == before
     assert not list(folder.glob(".*"))
 
@@ -193,7 +203,8 @@ def test_a_new_task_from_merged_keeps_the_classes_that_it_shares(scenes, trained
         == 0
     )
     printed = capsys.readouterr().out
-    assert "Re-estimated the folded statistics of 53 layers" in printed
+    details = "Re-estimated the folded statistics of 53 layers"
+    assert details in (tmp_path / "run/log.txt").read_text() and details not in printed
     assert "Keeping what the weights know of 1 classes: disc" in printed
     assert "FORMAT: RGB" in (tmp_path / "run/merged/config.yaml").read_text()
 
@@ -253,7 +264,7 @@ def test_ending_a_run_at_the_step_where_it_was_stopped(moved):
         RunFolder(folder).read_metrics()[-1],
     )
     assert (final.step, final.calibrated, last_row["iteration"]) == (75, True, 74)
-    assert last_row["bbox/AP"] == summary(folder)["scores"]["bbox"]["AP"]
+    assert last_row["segm/AP"] == summary(folder)["last"]["AP"]
     key = "roi_heads.box_head.fc1.weight"
     assert torch.equal(load(folder / "merged/model.pth")["model"][key], stopped.model[key])
 

@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 from detectron2.utils import comm
 
-from repadapter_d2.engine import launch, load_config, loop, train
+from repadapter_d2.engine import launch, load_config, trainer
 from repadapter_d2.modeling.detector import Float32SyncBatchNorm
 
+from ..support import train
 from ..threads import assert_ended, threads
 
 
@@ -22,8 +23,8 @@ def job():
     )
 
     trained, output = map(Path, sys.argv[1:])
-    models, build = [], loop.build_detector
-    loop.build_detector = lambda cfg: models.append(build(cfg)) or models[-1]
+    models, build = [], trainer.build_detector
+    trainer.build_detector = lambda cfg: models.append(build(cfg)) or models[-1]
     for norm in ("BN", "SyncBN"):
         overrides = ["MODEL.WEIGHTS", trained / "merged", "OUTPUT_DIR", output / norm]
         overrides += ["SOLVER.MAX_ITER", 3, "SOLVER.IMS_PER_BATCH", 4, "SOLVER.BASE_LR", 1e-4]

@@ -5,13 +5,11 @@ import torch
 from detectron2.modeling import build_model
 from detectron2.utils.events import EventStorage
 
-from repadapter_d2.data import prepare_data
 from repadapter_d2.data.batches import Batches
 from repadapter_d2.engine import Checkpoint, solver
 from repadapter_d2.modeling.detector import build_detector
-from repadapter_d2.plan.decide import starting_weights
 
-from ..support import assert_close, tiny_config
+from ..support import assert_close, prepare_data, starting_weights, tiny_config
 
 GROUP_NORM_HEADS = {
     f"MODEL.ROI_{head}_HEAD.{key}": value

@@ -8,7 +8,8 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from repadapter_d2.config import default_config, derived
+from repadapter_d2.config.defaults import default_config
+from repadapter_d2.config.nodes import with_overrides
 from repadapter_d2.layers import block as blocks
 from repadapter_d2.modeling.builders import memory_format
 
@@ -20,7 +21,7 @@ OPTIONS = "MODEL.TRANSFER.REP_ADAPTER."
 def resnet(norm, settings=None):
     keys = {"MODEL.RESNETS.NORM": norm, "MODEL.RESNETS.OUT_FEATURES": ["res5"], **(settings or {})}
     builder = BACKBONE_REGISTRY.get("build_repadapter_resnet_backbone")
-    return builder(derived(default_config(), NARROW | keys), ShapeSpec(channels=3))
+    return builder(with_overrides(default_config(), NARROW | keys), ShapeSpec(channels=3))
 
 
 @pytest.fixture
@@ -103,4 +104,4 @@ def test_a_gpu_is_sent_few_operators():
     ],
 )
 def test_the_layout_follows_the_device(settings, expected):
-    assert memory_format(derived(default_config(), settings)) == expected
+    assert memory_format(with_overrides(default_config(), settings)) == expected

@@ -6,7 +6,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.structures import Boxes, ImageList, Instances
 from detectron2.utils.events import EventStorage
 
-from repadapter_d2.config import default_config
+from repadapter_d2.config.defaults import default_config
 from repadapter_d2.modeling.rpn_losses import QualityRPN
 
 STRIDES = {"p3": 8, "p4": 16, "p5": 32}
@@ -91,12 +91,14 @@ def test_the_losses_are_those_worked_out_anchor_by_anchor(counts):
     anchors = rpn.anchor_generator(list(features.values()))
     rows, true = (each.tolist() for each in rpn.label_and_sample_anchors(anchors, truth))
     logits, deltas = rpn.rpn_head(list(features.values()))
-    chances = torch.cat([x.permute(0, 2, 3, 1).flatten(1) for x in logits], 1).sigmoid().flatten()
+    mask_probs = (
+        torch.cat([x.permute(0, 2, 3, 1).flatten(1) for x in logits], 1).sigmoid().flatten()
+    )
     steps = torch.cat([x.permute(0, 2, 3, 1).reshape(2, -1, 4) for x in deltas], 1).flatten(0, 1)
     moved = rpn.box2box_transform.apply_deltas(steps, Boxes.cat(anchors * 2).tensor).tolist()
     fits = [overlaps(moved[row], box) for row, box in zip(rows, true, strict=True)]
-    background = sorted(p for row, p in enumerate(chances.tolist()) if row not in rows)[-32:]
-    pairs = [(chances[row].item(), fit[0]) for row, fit in zip(rows, fits, strict=True)]
+    background = sorted(p for row, p in enumerate(mask_probs.tolist()) if row not in rows)[-32:]
+    pairs = [(mask_probs[row].item(), fit[0]) for row, fit in zip(rows, fits, strict=True)]
     focal = sum(
         -((p - aim) ** 2) * (aim * math.log(p) + (1 - aim) * math.log(1 - p))
         for p, aim in pairs + [(p, 0) for p in background]

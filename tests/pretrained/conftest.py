@@ -27,6 +27,6 @@ def log(caplog):
     """`caplog`, also where another test has stopped the package's log from propagating."""
     logger = logging.getLogger("repadapter_d2")
     logger.addHandler(caplog.handler)
-    caplog.set_level(logging.INFO, logger.name)
+    caplog.set_level(logging.DEBUG, logger.name)
     yield caplog
     logger.removeHandler(caplog.handler)

@@ -121,7 +121,7 @@ def write_swav(state, path):
 
 def write_vissl(state, path):
     model = {"trunk": under("_feature_blocks.", state), "heads": {"0.weight": torch.ones(2, 2)}}
-    loss = under("moco_encoder.trunk._feature_blocks.", decoy(state))
+    loss = under("moco_encoder.backbone._feature_blocks.", decoy(state))
     classy = {"base_model": {"model": model}, "loss": loss}
     content = {"loss": loss, "phase_idx": np.int64(799), "classy_state_dict": classy}
     save_with_foreign_object(content, path, classy, "vissl")

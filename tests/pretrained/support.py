@@ -3,8 +3,11 @@
 import torch
 from detectron2.modeling import build_model
 
-from repadapter_d2.config import default_config
-from repadapter_d2.pretrained import find_weights, read_file, set_preprocessing
+from repadapter_d2.config.defaults import default_config
+from repadapter_d2.pretrained.reading import read_file
+from repadapter_d2.pretrained.weights import find_weights
+
+from ..support import set_preprocessing
 
 STAGES = ["res2", "res3", "res4", "res5"]
 UNSET = ("INPUT.FORMAT", "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "MODEL.RESNETS.STRIDE_IN_1X1")

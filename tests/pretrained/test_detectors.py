@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from repadapter_d2.pretrained import find_weights, load_weights
+from repadapter_d2.pretrained.loading import load_weights
+from repadapter_d2.pretrained.weights import find_weights
 
 from .support import C4, narrow_config, narrow_detector, no_batches, relative_error
 
@@ -62,8 +63,8 @@ def test_each_class_keeps_its_rows_by_name_also_from_coco(known):
         assert not any(new[1].equal(rows) for rows in old[:count])
         assert "cls_score" not in key or new[3].equal(old[count])
     layer = "roi_heads.box_predictor.cls_score"
-    chances = (after[f"{layer}.weight"].sum(1) + after[f"{layer}.bias"]).softmax(0)
-    assert chances[1] / chances[3] == pytest.approx(0.01, rel=1e-4)
+    mask_probs = (after[f"{layer}.weight"].sum(1) + after[f"{layer}.bias"]).softmax(0)
+    assert mask_probs[1] / mask_probs[3] == pytest.approx(0.01, rel=1e-4)
 
 
 def test_class_agnostic_head_is_kept_for_other_classes():

@@ -7,7 +7,9 @@ import torch
 from torchvision.models.resnet import BasicBlock, ResNet
 
 from repadapter_d2 import UserError
-from repadapter_d2.pretrained import check_trunk, find_weights, read_file
+from repadapter_d2.pretrained.backbone import check_backbone
+from repadapter_d2.pretrained.reading import read_file
+from repadapter_d2.pretrained.weights import find_weights
 
 from .layouts import decoy, detectron2_names, renamed, under
 from .support import config
@@ -34,13 +36,13 @@ def test_trunk_is_found_under_any_prefix_and_container(state):
         content = under(prefix, generator.choice([small, expected]))
         for word in generator.choices(words, k=generator.randrange(3)):
             content = generator.choice([{word: content, 1: None}, [5, content]])
-        torch.testing.assert_close(find(content).trunk, expected, rtol=0, atol=0)
+        torch.testing.assert_close(find(content).backbone, expected, rtol=0, atol=0)
 
 
 def test_pickled_module_and_half_precision_are_read(tmp_path):
     model = ResNet(BasicBlock, [1, 1, 1, 1]).half()
     torch.save(model, tmp_path / "whole.pt")
-    trunk = find(read_file(tmp_path / "whole.pt")).trunk
+    trunk = find(read_file(tmp_path / "whole.pt")).backbone
     expected = renamed(model.float().state_dict(), detectron2_names)
     torch.testing.assert_close(trunk, expected, rtol=0, atol=0)
 
@@ -58,7 +60,7 @@ def test_ambiguity_lists_the_candidates_and_a_key_chooses(state):
     ):
         find(content)
     for key, sign in [("model", 1), ("model_ema", -1), ("model_ema.module", -1)]:
-        assert find(content, key).trunk["stem.conv1.weight"].equal(sign * state["conv1.weight"])
+        assert find(content, key).backbone["stem.conv1.weight"].equal(sign * state["conv1.weight"])
     with pytest.raises(UserError, match=r"'ema' matches no ResNet.*model_ema\.module"):
         find(content, "ema")
 
@@ -66,8 +68,8 @@ def test_ambiguity_lists_the_candidates_and_a_key_chooses(state):
 def test_a_key_overrides_the_preference_and_can_name_the_top_level(state):
     stem = state["conv1.weight"]
     content = {"student": decoy(state), "teacher": state}
-    assert find(content, "student").trunk["stem.conv1.weight"].equal(-stem)
-    assert find(state | {"ema": decoy(state)}, ".").trunk["stem.conv1.weight"].equal(stem)
+    assert find(content, "student").backbone["stem.conv1.weight"].equal(-stem)
+    assert find(state | {"ema": decoy(state)}, ".").backbone["stem.conv1.weight"].equal(stem)
 
 
 @pytest.mark.parametrize(
@@ -84,13 +86,13 @@ def test_partial_trunk_is_refused(dropped, cause, state):
     # The complete second network must not be taken in its place.
     weights = find({"encoder_q": partial, "encoder_k": state})
     with pytest.raises(UserError, match=rf"start\.pth.*{cause}"):
-        check_trunk(weights, config(18))
+        check_backbone(weights, config(18))
 
 
 @pytest.mark.parametrize(("found", "configured"), [(18, 34), (18, 50), (50, 18), (50, 101)])
 def test_another_depth_is_refused(found, configured, timm_resnet):
     with pytest.raises(UserError, match=f"holds ResNet-{found}.*DEPTH {configured}"):
-        check_trunk(find(timm_resnet(found).state_dict()), config(configured))
+        check_backbone(find(timm_resnet(found).state_dict()), config(configured))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_another_depth_is_refused(found, configured, timm_resnet):
 )
 def test_variant_or_damaged_trunk_is_refused(change, cause, state):
     with pytest.raises(UserError, match=cause):
-        check_trunk(find(state | change), config(18))
+        check_backbone(find(state | change), config(18))
 
 
 def test_group_norm_is_refused(state):
@@ -127,4 +129,4 @@ def test_file_without_a_resnet_is_refused(content):
 
 def test_impossible_resnet_config_is_refused(state):
     with pytest.raises(UserError, match="RES2_OUT_CHANNELS = 64"):
-        check_trunk(find(state), config(18, {"MODEL.RESNETS.RES2_OUT_CHANNELS": 256}))
+        check_backbone(find(state), config(18, {"MODEL.RESNETS.RES2_OUT_CHANNELS": 256}))

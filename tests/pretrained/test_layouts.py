@@ -7,7 +7,8 @@ import pytest
 import torch
 from detectron2.modeling import build_model
 
-from repadapter_d2.pretrained import fetch, load_weights
+from repadapter_d2.pretrained.loading import load_weights
+from repadapter_d2.pretrained.sources import fetch
 
 from .layouts import LAYOUTS
 from .support import STAGES, config, no_batches, open_weights, relative_error

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from repadapter_d2 import UserError
-from repadapter_d2.pretrained import find_weights, set_preprocessing
+from repadapter_d2.pretrained.weights import find_weights
 
+from ..support import set_preprocessing
 from .layouts import under
 from .support import config
 
@@ -30,7 +31,7 @@ def resolve(content, folder, overrides=None):
 
 def test_no_weights_give_detectron2s_defaults(tmp_path, log):
     assert resolve(None, tmp_path) == BGR
-    assert "Input: BGR, mean [103.53, 116.28, 123.675]" in log.text
+    assert "[103.53, 116.28, 123.675]" in log.text
     assert "WARNING" not in log.text
 
 

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from repadapter_d2 import UserError
-from repadapter_d2.pretrained import read_file
+from repadapter_d2.pretrained.reading import read_file
 
 from .layouts import dump
 

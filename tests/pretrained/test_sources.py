@@ -8,8 +8,8 @@ from detectron2.checkpoint.catalog import ModelCatalog
 from detectron2.utils.file_io import Detectron2Handler
 
 from repadapter_d2 import UserError
-from repadapter_d2.pretrained import fetch
-from repadapter_d2.pretrained.sources import OFFICIAL_DOWNLOADS
+from repadapter_d2.pretrained.sources import OFFICIAL_DOWNLOADS, fetch
+from repadapter_d2.runs.folder import RunFolder
 
 
 @pytest.fixture
@@ -75,9 +75,9 @@ def test_model_folder_gives_its_weights(name, tmp_path):
 def test_run_folder_gives_its_last_checkpoint(tmp_path):
     (tmp_path / "last_checkpoint").write_text("model_0000019.pth\n")
     with pytest.raises(UserError, match=r"last_checkpoint names .*model_0000019\.pth"):
-        fetch(str(tmp_path))
+        RunFolder(tmp_path).model_path()
     (tmp_path / "model_0000019.pth").touch()
-    assert fetch(str(tmp_path)) == tmp_path / "model_0000019.pth"
+    assert RunFolder(tmp_path).model_path() == tmp_path / "model_0000019.pth"
 
 
 def test_a_hub_revision_and_an_offline_cache(tmp_path, monkeypatch):

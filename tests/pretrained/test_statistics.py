@@ -9,11 +9,13 @@ from detectron2.modeling import build_model
 from torch import nn
 from torch.nn import functional
 
-from repadapter_d2.backbone import build_repadapter_resnet_fpn_backbone
 from repadapter_d2.engine.launch import process_group
-from repadapter_d2.pretrained import find_weights, load_weights, set_preprocessing
+from repadapter_d2.modeling.builders import build_repadapter_resnet_fpn_backbone
+from repadapter_d2.pretrained.loading import load_weights
 from repadapter_d2.pretrained.rescaling import reestimate, rescale_filters
+from repadapter_d2.pretrained.weights import find_weights
 
+from ..support import set_preprocessing
 from .support import C4, config, narrow_config, narrow_detector, no_batches, relative_error
 
 FROZEN = {"MODEL.RESNETS.NORM": "FrozenBN"}

@@ -10,7 +10,6 @@ from detectron2.modeling import build_model
 from repadapter_d2 import add_repadapter_config
 
 from ..support import randomise_norms
-from .test_interface import OFFERED
 
 CLASSES = ["disc", "square", "star", "triangle"]
 STEP = 2
@@ -23,6 +22,39 @@ TYPED = {
     "SOLVER.MAX_ITER": 4,
     "DATALOADER.NUM_WORKERS": 0,
 }
+#: The keys that the release added to Detectron2's.
+OWN_KEYS = [
+    "MODEL.WEIGHTS_KEY",
+    "MODEL.TRANSFER.METHOD",
+    "MODEL.TRANSFER.FILTER_NORM",
+    "MODEL.TRANSFER.REP_ADAPTER.SHARE",
+    "MODEL.TRANSFER.REP_ADAPTER.FUSE",
+    "MODEL.TRANSFER.REP_ADAPTER.TRAIN_DELTA",
+    "MODEL.TRANSFER.REP_ADAPTER.ALTERNATE",
+    "MODEL.TRANSFER.REP_ADAPTER.SHARED_NORM",
+    "MODEL.TRANSFER.REP_ADAPTER.RANDOM_BRANCH",
+    "MODEL.TRANSFER.REP_ADAPTER.TRAIN_FROZEN_KERNEL",
+    "MODEL.TRANSFER.FINETUNE.LR_FACTOR",
+    "MODEL.TRANSFER.LORA.RANK",
+    "MODEL.TRANSFER.LORA.ALPHA",
+    "MODEL.TRANSFER.L2SP.WEIGHT",
+    "MODEL.TRANSFER.SNF.LAYERS",
+    "MODEL.TRANSFER.SNF.PENALTY",
+    "DATASETS.DIR",
+    "DATASETS.TRAIN_ANNOTATIONS",
+    "DATASETS.TRAIN_IMAGES",
+    "DATASETS.VAL_ANNOTATIONS",
+    "DATASETS.VAL_IMAGES",
+    "DATASETS.HOLDOUT",
+    "DATASETS.MAX_TRAIN_IMAGES",
+    "DATASETS.SPLIT_SEED",
+    "DATASETS.EVAL_SPLIT",
+    "DATASETS.CLASSES",
+    "SOLVER.OPTIMIZER",
+    "SOLVER.EPOCHS",
+    "SOLVER.MIN_ITER",
+    "SOLVER.KEEP_CHECKPOINTS",
+]
 #: The stock keys of the model that this command resolved to.
 STOCK = yaml.safe_load("""
 VERSION: 2
@@ -90,7 +122,7 @@ def released_keys(config, stock, prefix=""):
         if isinstance(value, dict):
             if inner := released_keys(value, stock.get(key, {}), f"{prefix}{key}."):
                 kept[key] = inner
-        elif key in stock or prefix + key in OFFERED["keys"]:
+        elif key in stock or prefix + key in OWN_KEYS:
             kept[key] = value
     return kept
 

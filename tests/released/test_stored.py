@@ -7,7 +7,8 @@ import torch
 from PIL import Image
 
 from repadapter_d2.cli import main
-from repadapter_d2.engine import Checkpoint, export
+from repadapter_d2.engine import Checkpoint
+from repadapter_d2.export.formats import export_model
 from repadapter_d2.predict import Predictor
 
 from ..support import CONFIG, load, words
@@ -37,9 +38,11 @@ def test_it_predicts(old, scenes, source):
 
 def test_it_exports(old, tmp_path):
     folder, _ = old
-    again = load(export(folder, output=tmp_path / "again") / "model.pth")
+    again = load(export_model(folder, output=tmp_path / "again") / "model.pth")
     torch.testing.assert_close(again["model"], load(folder / "merged/model.pth")["model"])
-    assert json.loads((export(folder, "onnx") / "model.json").read_text())["classes"] == CLASSES
+    assert (
+        json.loads((export_model(folder, "onnx") / "model.json").read_text())["classes"] == CLASSES
+    )
 
 
 @pytest.mark.parametrize("weights", ["model_0000001.pth", "merged"])

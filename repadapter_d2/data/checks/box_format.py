@@ -5,8 +5,8 @@ No single box can tell, so the whole split votes.
 
 import math
 
-from ..findings import Findings
 from ..masks import mask_extent
+from ..problems import Problems
 from ..samples import Label, Sample, Split
 
 # A format is the same throughout a file, so an even spread of its boxes is enough.
@@ -14,14 +14,14 @@ MAX_VOTERS = 2000
 KIND = "Files whose 'bbox' is not [x, y, width, height] in pixels"
 
 
-def check_box_format(split: Split, findings: Findings) -> None:
+def check_box_format(split: Split, problems: Problems) -> None:
     if split.source.format == "coco":
-        _check_coco(split, findings)
+        _check_coco(split, problems)
     elif split.source.format == "voc":
-        _check_voc(split, findings)
+        _check_voc(split, problems)
 
 
-def _check_voc(split: Split, findings: Findings) -> None:
+def _check_voc(split: Split, problems: Problems) -> None:
     """Boxes dragged backwards are reversed too, but read as sizes many would leave the image."""
     boxes = [(s, x, s.size) for s in split.samples for x in s.labels if s.size]
     reversed_ = [(s, x) for s, x, _ in boxes if x.box[0] > x.box[2] or x.box[1] > x.box[3]]
@@ -30,10 +30,10 @@ def _check_voc(split: Split, findings: Findings) -> None:
     )
     if len(reversed_) >= max(2, 0.1 * len(boxes)) and fit >= 0.95 * len(boxes):
         kind = "Splits whose xmax and ymax hold the width and height (add xmin and ymin to them)"
-        findings.refuse(kind, reversed_[0][0].where(reversed_[0][1]))
+        problems.refuse(kind, reversed_[0][0].where(reversed_[0][1]))
 
 
-def _check_coco(split: Split, findings: Findings) -> None:
+def _check_coco(split: Split, problems: Problems) -> None:
     voters = [(sample, label) for sample in split.samples for label in sample.labels]
     voters = [(s, label) for s, label in voters if label.box[:2] != label.box[2:]]
     voters = voters[:: len(voters) // MAX_VOTERS + 1]
@@ -47,7 +47,7 @@ def _check_coco(split: Split, findings: Findings) -> None:
     else:
         return
     written = ", ".join(f"{value:g}" for value in _as_written(label))
-    findings.refuse(KIND, f"{sample.where(label)}: [{written}] {cause}")
+    problems.refuse(KIND, f"{sample.where(label)}: [{written}] {cause}")
 
 
 def _as_written(label: Label) -> list[float]:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...errors import UserError
+from ...utils.errors import UserError
 from ..samples import Sample
 
 

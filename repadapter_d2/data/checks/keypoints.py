@@ -4,22 +4,22 @@ import re
 
 import numpy as np
 
-from ..findings import Findings
+from ..problems import Problems
 from ..samples import Split
 
 SIDES = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
-def settle_keypoints(splits: list[Split], findings: Findings) -> list[str]:
+def settle_keypoints(splits: list[Split], problems: Problems) -> list[str]:
     """Put every label's keypoints into Detectron2's form, and return their names."""
     lists = [names for split in splits for names in split.keypoint_names.values()]
     if not lists or any(not isinstance(names, list) or names != lists[0] for names in lists):
         kind = "MODEL.KEYPOINT_ON needs one list of 'keypoints' names in the COCO 'categories'"
-        findings.refuse(kind, ", ".join(str(split.source.labels) for split in splits))
+        problems.refuse(kind, ", ".join(str(split.source.labels) for split in splits))
         return []
     names = [str(name) for name in lists[0]]
     if len(set(names)) < len(names):
-        findings.refuse("Keypoints that share a name", f"{splits[0].source.labels}: {names}")
+        problems.refuse("Keypoints that share a name", f"{splits[0].source.labels}: {names}")
     for sample in (sample for split in splits for sample in split.samples):
         for label in sample.labels:
             try:
@@ -31,14 +31,14 @@ def settle_keypoints(splits: list[Split], findings: Findings) -> list[str]:
                 kind = (
                     f"'keypoints' that are not {len(names)} times x, y and a visibility of 0 to 2"
                 )
-                findings.refuse(kind, sample.where(label))
+                problems.refuse(kind, sample.where(label))
                 continue
             label.keypoints = (
                 (points + np.array([0.5, 0.5, 0])).ravel().tolist()
             )  # COCO counts pixels.
     if not mirror_pairs(names):
         kind = "Keypoints with no left and right in their names, which a flip will not swap"
-        findings.warn(kind, "if some mirror others, set INPUT.RANDOM_FLIP none")
+        problems.warn(kind, "if some mirror others, set INPUT.RANDOM_FLIP none")
     return names
 
 

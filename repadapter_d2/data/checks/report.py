@@ -30,7 +30,7 @@ class Report:
                 name: Counter(x.name for s in split for x in s.labels if not x.crowd)
                 for name, split in splits
             },
-            checked.findings.warnings(),
+            checked.problems.warnings(),
             describe_sizes(next(iter(checked.splits.values()))),
         )
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..findings import Findings
 from ..images import map_with_progress, open_image
 from ..masks import mask_extent
+from ..problems import Problems
 from ..samples import Label, Sample, Source, Split
 from .parsing import BAD_FILE
 
@@ -17,7 +17,7 @@ CLASSES |= {31: "train", 32: "motorcycle", 33: "bicycle"}
 FIRST_OBJECT_ID = 1000
 
 
-def read(source: Source, findings: Findings) -> Split:
+def read(source: Source, problems: Problems) -> Split:
     samples = []
     for image in sorted(source.image_folders[0].glob("*/[!.]*_leftImg8bit.png")):
         name = image.name.replace("_leftImg8bit", "_gtFine_instanceIds")
@@ -25,11 +25,11 @@ def read(source: Source, findings: Findings) -> Split:
         samples.append(Sample(id_map, image.name, image.name, image, None))
     id_maps = [sample.label_file for sample in samples]
     for path in sorted(set(source.labels.glob("*/[!.]*_gtFine_instanceIds.png")) - set(id_maps)):
-        findings.refuse("Missing images", f"{path}: no frame in {source.image_folders[0]}")
+        problems.refuse("Missing images", f"{path}: no frame in {source.image_folders[0]}")
     results = map_with_progress(_read_id_map, id_maps, "Reading masks")
     for sample, result in zip(samples, results, strict=True):
         if isinstance(result, str):
-            findings.refuse(BAD_FILE, f"{sample.label_file}: {result}")
+            problems.refuse(BAD_FILE, f"{sample.label_file}: {result}")
         else:
             sample.size, sample.labels = result
     return Split(source, samples, list(CLASSES.values()))

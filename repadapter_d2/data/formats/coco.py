@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...files import write_json
-from ..findings import Findings
+from ...utils.files import write_json
 from ..masks import mask_extent
+from ..problems import Problems
 from ..samples import Label, Sample, Source, Split
 from .labelme import is_labelme
 from .layout import Found, image_folders, split_named
@@ -59,16 +59,16 @@ def source(labels: Path, split: str, root: Path | None) -> Source:
     return Source("coco", labels, image_folders(labels.parent, subset, split, root))
 
 
-def read(source: Source, findings: Findings) -> Split:
+def read(source: Source, problems: Problems) -> Split:
     try:
         document = read_json(source.labels)
         for section in SECTIONS:
             if not isinstance(document, dict) or not isinstance(document.get(section), list):
                 raise ValueError(f"it has no '{section}' list; export the labels as COCO JSON")
     except ValueError as error:
-        findings.refuse(BAD_FILE, f"{source.labels}: {error}")
+        problems.refuse(BAD_FILE, f"{source.labels}: {error}")
         return Split(source, [])
-    reader = _Reader(source, document, findings)
+    reader = _Reader(source, document, problems)
     names, samples = reader.categories(), reader.images()
     reader.attach_annotations(names, samples)
     by_id = sorted(names, key=lambda key: (len(key), key))  # numeric order for whole numbers
@@ -78,8 +78,8 @@ def read(source: Source, findings: Findings) -> Split:
 
 
 class _Reader:
-    def __init__(self, source: Source, document: dict[str, list], findings: Findings) -> None:
-        self.file, self.document, self.findings = source.labels, document, findings
+    def __init__(self, source: Source, document: dict[str, list], problems: Problems) -> None:
+        self.file, self.document, self.problems = source.labels, document, problems
         self.finder = Finder(source.image_folders)
         self.keypoints: dict[str, Any] = {}
         self.ids: dict[str, int | str] = {}
@@ -92,7 +92,7 @@ class _Reader:
                     raise ValueError(f"expected an object, not {reprlib.repr(entry)}")
                 values = [text(entry.get(key), f"'{key}'") for key in required]
             except ValueError as error:
-                self.findings.refuse(BAD_ENTRY, f"{self.file}: {section}[{index}]: {error}")
+                self.problems.refuse(BAD_ENTRY, f"{self.file}: {section}[{index}]: {error}")
             else:
                 yield entry, values
 
@@ -104,7 +104,7 @@ class _Reader:
                 self.keypoints[name] = entry["keypoints"]
             if names.setdefault(key, name) != name:
                 where = f"{self.file}: category {key} is '{names[key]}' and '{name}'"
-                self.findings.refuse("Duplicate category ids", where)
+                self.problems.refuse("Duplicate category ids", where)
         return names
 
     def images(self) -> dict[str, Sample]:
@@ -113,12 +113,12 @@ class _Reader:
             if key not in samples:
                 size = listed_size(entry.get("width"), entry.get("height"))
                 sample = samples[key] = Sample(self.file, name, _as_id(key), None, size)
-                sample.path = pick_image(sample, self.finder.find(name), self.finder, self.findings)
+                sample.path = pick_image(sample, self.finder.find(name), self.finder, self.problems)
             elif samples[key].listed_name == name:
-                self.findings.warn("Duplicate image entries, read once", samples[key].where())
+                self.problems.warn("Duplicate image entries, read once", samples[key].where())
             else:
                 where = f"{self.file}: image {key} is {samples[key].listed_name} and {name}"
-                self.findings.refuse("Duplicate image ids", where)
+                self.problems.refuse("Duplicate image ids", where)
         return samples
 
     def attach_annotations(self, names: dict[str, str], samples: dict[str, Sample]) -> None:
@@ -128,10 +128,10 @@ class _Reader:
             label = Label("an annotation" if key is None else f"annotation {key}", "", [])
             if (sample := samples.get(image)) is None:
                 where = f"{self.file}: {label.entry} has image_id {image}"
-                self.findings.refuse("Annotations of an image that 'images' does not list", where)
+                self.problems.refuse("Annotations of an image that 'images' does not list", where)
                 continue
             if key is not None and label.entry in seen:
-                self.findings.warn("Duplicate annotation ids, renumbered", sample.where(label))
+                self.problems.warn("Duplicate annotation ids, renumbered", sample.where(label))
             seen.add(label.entry)
             try:
                 if category not in names:
@@ -141,7 +141,7 @@ class _Reader:
                 self.fill(label, entry, sample)
                 sample.labels.append(label)
             except ValueError as error:
-                self.findings.refuse(BAD_ENTRY, f"{sample.where(label)}: {error}")
+                self.problems.refuse(BAD_ENTRY, f"{sample.where(label)}: {error}")
 
     def fill(self, label: Label, entry: dict[str, Any], sample: Sample) -> None:
         label.segmentation = entry.get("segmentation") or None
@@ -154,7 +154,7 @@ class _Reader:
         # Some mask tools write no box, or one of zeros.
         if (not bbox or bbox == [0, 0, 0, 0]) and (extent := mask_extent(label.segmentation)):
             label.box = extent
-            self.findings.warn("Objects with no bbox, given their mask's box", sample.where(label))
+            self.problems.warn("Objects with no bbox, given their mask's box", sample.where(label))
         elif isinstance(bbox, list) and len(bbox) == 4:
             x, y, width, height = (number(value, "'bbox'") for value in bbox)
             label.box = [x, y, x + width, y + height]
@@ -164,7 +164,7 @@ class _Reader:
                 and (degrees := number(extras.get("rotation") or 0, "'rotation'")) % 180
             ):
                 label.box = _turned_extent(x + width / 2, y + height / 2, width, height, degrees)
-                self.findings.warn("Boxes with a rotation, given their extent", sample.where(label))
+                self.problems.warn("Boxes with a rotation, given their extent", sample.where(label))
         else:
             raise ValueError(f"'bbox' should be [x, y, width, height], not {reprlib.repr(bbox)}")
 

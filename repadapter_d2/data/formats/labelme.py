@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as mask_util
 
-from ...files import write_json
-from ..findings import Findings
+from ...utils.files import write_json
 from ..images import IMAGE_SUFFIXES, MAX_PIXELS
 from ..masks import mask_extent, to_rle
+from ..problems import Problems
 from ..samples import Label, Sample, Source, Split
 from .layout import Found, image_folders, split_folders
 from .lookup import Finder, pick_image, walk
@@ -51,7 +51,7 @@ def source(labels: Path, split: str, root: Path | None) -> Source:
     return Source("labelme", labels, image_folders(labels, labels.name, split, root), files)
 
 
-def read(source: Source, findings: Findings) -> Split:
+def read(source: Source, problems: Problems) -> Split:
     finder, samples = Finder(source.image_folders), []
     for path in source.files:
         name = str(path.relative_to(source.labels).with_suffix(""))
@@ -62,7 +62,7 @@ def read(source: Source, findings: Findings) -> Split:
                 raise ValueError("it has no 'shapes' list")
         except ValueError as error:
             if found or is_labelme(path):
-                findings.refuse(BAD_FILE, f"{path}: {error}")
+                problems.refuse(BAD_FILE, f"{path}: {error}")
             continue
         # imagePath goes stale when files are renamed, so the JSON file's own name comes first.
         listed = PureWindowsPath(str(document.get("imagePath") or name))
@@ -72,12 +72,12 @@ def read(source: Source, findings: Findings) -> Split:
         samples.append(
             sample := Sample(path, found[0].name if found else listed.name, name, None, size)
         )
-        sample.path = pick_image(sample, found, finder, findings)
-        _read_shapes(document["shapes"], sample, findings)
+        sample.path = pick_image(sample, found, finder, problems)
+        _read_shapes(document["shapes"], sample, problems)
     return Split(source, samples)
 
 
-def _read_shapes(shapes: list[Any], sample: Sample, findings: Findings) -> None:
+def _read_shapes(shapes: list[Any], sample: Sample, problems: Problems) -> None:
     """Shapes with one label and one group_id are one object."""
     groups: dict[tuple[str, str], list[Label]] = defaultdict(list)
     for index, shape in enumerate(shapes, 1):
@@ -88,7 +88,7 @@ def _read_shapes(shapes: list[Any], sample: Sample, findings: Findings) -> None:
             kind, name = shape.get("shape_type") or "polygon", text(shape.get("label"), "'label'")
             if kind in NO_AREA or name == "__ignore__":
                 where = f"{sample.where()}, {entry}: the {kind} '{name}'"
-                findings.warn("Points, lines and __ignore__ shapes, left out", where)
+                problems.warn("Points, lines and __ignore__ shapes, left out", where)
                 continue
             box, outline = _geometry(kind, shape, sample)
             label = Label(
@@ -97,7 +97,7 @@ def _read_shapes(shapes: list[Any], sample: Sample, findings: Findings) -> None:
             group = shape.get("group_id")
             groups[name, entry if group in (None, "") else text(group, "'group_id'")].append(label)
         except ValueError as error:
-            findings.refuse(BAD_ENTRY, f"{sample.where()}, {entry}: {error}")
+            problems.refuse(BAD_ENTRY, f"{sample.where()}, {entry}: {error}")
     for label, *others in groups.values():
         for other in others:
             label.box = [

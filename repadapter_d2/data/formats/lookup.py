@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
-from ..findings import Findings
+from ..problems import Problems
 from ..samples import Sample
 
 
@@ -66,13 +66,13 @@ class Finder:
 
 
 def pick_image(
-    sample: Sample, found: list[Path], finder: Finder, findings: Findings
+    sample: Sample, found: list[Path], finder: Finder, problems: Problems
 ) -> Path | None:
     if len(found) == 1:
         return found[0]
     if found:
         names = ", ".join(path.name for path in found)
-        findings.refuse("Names that fit several images", f"{sample.where()}: {names}")
+        problems.refuse("Names that fit several images", f"{sample.where()}: {names}")
     else:
-        findings.refuse(f"Missing images (first looked for in {finder.folders[0]})", sample.where())
+        problems.refuse(f"Missing images (first looked for in {finder.folders[0]})", sample.where())
     return None

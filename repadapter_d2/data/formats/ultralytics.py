@@ -8,20 +8,13 @@ from typing import Any
 
 import yaml
 
-from ...errors import UserError
-from ..findings import Findings
+from ...utils.errors import UserError
 from ..images import IMAGE_SUFFIXES
+from ..problems import Problems
 from ..samples import Source
 from .layout import SPLIT_WORDS, Found, split_folders, split_named
 from .lookup import Finder, walk
-from .parsing import (
-    MAX_LIST_BYTES,
-    MAX_YOLO_BYTES,
-    head,
-    read_bytes,
-    read_lines,
-    text,
-)
+from .parsing import MAX_LIST_BYTES, MAX_YOLO_BYTES, head, read_bytes, read_lines, text
 
 YAML_SUFFIXES = (".yaml", ".yml")
 NAMES_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
@@ -66,7 +59,7 @@ def source(labels: Path, split: str, root: Path | None) -> Source:
     return Source("yolo", labels, (top,), tuple(dict.fromkeys(images)))
 
 
-def class_names(about: dict[str, Any], source: Source, findings: Findings) -> dict[int, str]:
+def class_names(about: dict[str, Any], source: Source, problems: Problems) -> dict[int, str]:
     """Empty if there are none, and then the classes are named by their numbers."""
     file, names = source.labels, about.get("names")
     try:
@@ -82,7 +75,7 @@ def class_names(about: dict[str, Any], source: Source, findings: Findings) -> di
             if found := next(filter(Path.is_file, places), None):
                 file, names = found, read_lines(found, MAX_YOLO_BYTES)
         if not names:
-            findings.warn(
+            problems.warn(
                 "No class names (data.yaml, classes.txt), so they are numbered", str(file)
             )
             return {}

@@ -6,8 +6,8 @@ from typing import Any
 
 from lxml import etree
 
-from ..findings import Findings
 from ..images import IMAGE_SUFFIXES
+from ..problems import Problems
 from ..samples import Label, Sample, Source, Split
 from .layout import SPLIT_WORDS, Found, image_folders, split_folders
 from .lookup import Finder, pick_image, walk
@@ -60,26 +60,26 @@ def source(labels: Path, split: str, root: Path | None) -> Source:
     return Source("voc", labels, image_folders(start, labels.stem, split, root))
 
 
-def read(source: Source, findings: Findings) -> Split:
+def read(source: Source, problems: Problems) -> Split:
     if source.labels.is_dir():
         paths = [path for path in walk(source.labels) if is_xml(path)]
         files = {path: str(path.relative_to(source.labels).with_suffix("")) for path in paths}
     else:
-        files = _listed_files(source.labels, findings)
+        files = _listed_files(source.labels, problems)
     finder = Finder(source.image_folders)
     samples = []
     for path, name in files.items():
         try:
             root = _parse(path)
         except ValueError as error:
-            findings.refuse(BAD_FILE, f"{path}: {error}")
+            problems.refuse(BAD_FILE, f"{path}: {error}")
             continue
         if root.tag != "annotation":
             where = f"{path}: it starts with <{root.tag}>, not VOC's <annotation>"
             if source.labels.is_dir() and not finder.find(name, IMAGE_SUFFIXES):
-                findings.warn("XML files of another kind, left out", where)
+                problems.warn("XML files of another kind, left out", where)
             else:
-                findings.refuse(BAD_FILE, where)
+                problems.refuse(BAD_FILE, where)
             continue
         # <filename> goes stale when files are renamed, so the XML file's own name comes first.
         listed = PureWindowsPath((root.findtext("filename") or "").strip()).name
@@ -87,21 +87,21 @@ def read(source: Source, findings: Findings) -> Split:
         found = [image for image in found if image.name == listed] or found
         size = listed_size(root.findtext("size/width"), root.findtext("size/height"))
         sample = Sample(path, found[0].name if found else listed or name, name, None, size)
-        sample.path = pick_image(sample, found, finder, findings)
+        sample.path = pick_image(sample, found, finder, problems)
         for index, node in enumerate(root.iter("object"), 1):
             try:
                 sample.labels.append(_label(node, f"object {index}"))
             except ValueError as error:
-                findings.refuse(BAD_ENTRY, f"{path}: object {index}: {error}")
+                problems.refuse(BAD_ENTRY, f"{path}: object {index}: {error}")
         samples.append(sample)
     return Split(source, samples)
 
 
-def _listed_files(split_list: Path, findings: Findings) -> dict[Path, str]:
+def _listed_files(split_list: Path, problems: Problems) -> dict[Path, str]:
     try:
         lines = read_lines(split_list, MAX_LIST_BYTES)
     except ValueError as error:
-        findings.refuse(BAD_FILE, f"{split_list}: {error}")
+        problems.refuse(BAD_FILE, f"{split_list}: {error}")
         return {}
     root = voc_root(split_list)
     finder = Finder([root / "Annotations", root / "annotations", root])
@@ -115,9 +115,9 @@ def _listed_files(split_list: Path, findings: Findings) -> dict[Path, str]:
             found = finder.find(name, [".xml"])
         where = f"{split_list}, line {line_number}: {name[:200]}.xml"
         if len(found) != 1:
-            findings.refuse("Listed images whose XML file is missing from Annotations/", where)
+            problems.refuse("Listed images whose XML file is missing from Annotations/", where)
         elif found[0] in files:
-            findings.warn("Duplicate image entries, read once", where)
+            problems.warn("Duplicate image entries, read once", where)
         else:
             files[found[0]] = name
     return files

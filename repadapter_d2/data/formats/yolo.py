@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from ...files import write_atomically
-from ..findings import Findings
+from ...utils.files import write_atomically
+from ..problems import Problems
 from ..samples import Label, Sample, Source, Split
 from .parsing import BAD_ENTRY, BAD_FILE, MAX_YOLO_BYTES, number, read_lines
 from .ultralytics import YAML_SUFFIXES, class_names, label_file, read_yaml
@@ -22,26 +22,26 @@ class Row(NamedTuple):
     values: list[float]
 
 
-def read(source: Source, findings: Findings) -> Split:
+def read(source: Source, problems: Problems) -> Split:
     about = read_yaml(source.labels) if source.labels.suffix.lower() in YAML_SUFFIXES else {}
-    names = class_names(about, source, findings)
+    names = class_names(about, source, problems)
     samples, rows = [], []
     for image in source.files:
         path = label_file(image)
         samples.append(Sample(path, image.name, image.stem, image, None, in_fractions=True))
         if path.exists():
-            rows += _rows(samples[-1], names, findings)
+            rows += _rows(samples[-1], names, problems)
         else:
-            findings.warn("Images with no label file, taken as background", str(image))
-    _check_pairing(samples, findings)
+            problems.warn("Images with no label file, taken as background", str(image))
+    _check_pairing(samples, problems)
     kind = _kind(rows, about)
     if kind:
-        findings.warn(f"{kind} rows, read as plain boxes", f"{source.labels}")
+        problems.warn(f"{kind} rows, read as plain boxes", f"{source.labels}")
     for row in rows:
         try:
             row.sample.labels.append(_label(row, kind))
         except ValueError as error:
-            findings.refuse(BAD_ENTRY, f"{row.sample.label_file}: {row.entry}: {error}")
+            problems.refuse(BAD_ENTRY, f"{row.sample.label_file}: {row.entry}: {error}")
     names = names or {int(row.name): row.name for row in rows}
     return Split(source, samples, list(names.values()), {}, {v: k for k, v in names.items()})
 
@@ -68,11 +68,11 @@ def write(folder: Path, samples: list[Sample], classes: list[str]) -> None:
     )
 
 
-def _rows(sample: Sample, names: dict[int, str], findings: Findings) -> list[Row]:
+def _rows(sample: Sample, names: dict[int, str], problems: Problems) -> list[Row]:
     try:
         lines = read_lines(sample.label_file, MAX_YOLO_BYTES)
     except ValueError as error:
-        findings.refuse(BAD_FILE, f"{sample.label_file}: {error}")
+        problems.refuse(BAD_FILE, f"{sample.label_file}: {error}")
         return []
     rows = []
     for place, line in enumerate(lines, 1):
@@ -85,7 +85,7 @@ def _rows(sample: Sample, names: dict[int, str], findings: Findings) -> list[Row
                     f"the class {words[0]} is not among the {len(names)} that have names"
                 )
         except ValueError as error:
-            findings.refuse(BAD_ENTRY, f"{sample.label_file}: line {place}: {error}")
+            problems.refuse(BAD_ENTRY, f"{sample.label_file}: line {place}: {error}")
             continue
         rows.append(Row(sample, f"line {place}", names.get(int(index), str(int(index))), values))
     return rows
@@ -143,13 +143,13 @@ def _label(row: Row, kind: str) -> Label:
     )
 
 
-def _check_pairing(samples: list[Sample], findings: Findings) -> None:
+def _check_pairing(samples: list[Sample], problems: Problems) -> None:
     owners: dict[Path, Sample] = {}
     for sample in samples:
         if (
             other := owners.setdefault(sample.label_file, sample)
         ) is not sample and other.label_file.exists():
-            findings.refuse(
+            problems.refuse(
                 "Names that fit several images", f"{other.where()}, {sample.listed_name}"
             )
     if len({sample.image_id for sample in samples}) < len(samples):

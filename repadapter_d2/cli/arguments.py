@@ -1,0 +1,61 @@
+"""Parse the command line."""
+
+import argparse
+import os
+
+from .. import __version__
+from .commands import check, compare, demo, evaluate, export, predict, train
+from .ultralytics import COMMANDS as ULTRALYTICS_COMMANDS
+from .ultralytics import ultralytics_hints
+
+COMMANDS = {
+    "check": check,
+    "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
+    "export": export,
+    "compare": compare,
+    "demo": demo,
+}
+
+
+def parse_arguments(words: list[str]) -> argparse.Namespace:
+    """Parse a command line. `run` is the command's function, `overrides` its KEY VALUE words."""
+    parser = build_parser()
+    if words and words[0] in ULTRALYTICS_COMMANDS:
+        parser.error(f"Instead of {words[0]}, use: {ULTRALYTICS_COMMANDS[words[0]]}")
+    # Before parsing, which would first complain of the arguments that are then missing.
+    assignments = [word for word in words if "=" in word and not word.startswith("--")]
+    if hints := ultralytics_hints([word for word in assignments if not os.path.lexists(word)]):
+        parser.error("\n".join(hints))
+
+    args, unparsed = parser.parse_known_args(words)
+    # Overrides that stand on both sides of a flag come back unparsed.
+    has_unknown_flag = any(word.startswith("--") for word in unparsed)
+    if has_unknown_flag or (unparsed and not hasattr(args, "overrides")):
+        message = f"unrecognized arguments: {' '.join(unparsed)}"
+        parser.error("\n".join([message, *ultralytics_hints(unparsed)]))
+    args.overrides = getattr(args, "overrides", []) + unparsed
+    return args
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="repadapter",
+        description="Transfer a pretrained ResNet in Detectron2, and deploy it as a plain one.",
+        epilog="example: repadapter demo",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    for name, module in COMMANDS.items():
+        command = subparsers.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog=f"example:\n  repadapter {name} {module.EXAMPLE}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.set_defaults(command=name, run=module.run)
+        module.add_arguments(command)
+    return parser

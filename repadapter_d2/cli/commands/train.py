@@ -1,0 +1,81 @@
+"""Train a detector. With no --config-file, the recipe is planned from your data."""
+
+import argparse
+import functools
+from typing import TYPE_CHECKING
+
+from ...utils.errors import UserError
+from ..shared import (
+    add_config_arguments,
+    process_settings,
+)
+
+if TYPE_CHECKING:
+    from ...config.load import UserConfig
+
+EXAMPLE = "--data my_data --minutes 10 --output output/mine"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_config_arguments(parser, config_required=False)
+    add("--output", metavar="DIR", help="the run folder (OUTPUT_DIR)")
+    add("--weights", metavar="SOURCE", help="a file, a run, a URL or hf://OWNER/NAME to start from")
+    add("--epochs", type=float, metavar="N", help="train for this many epochs")
+    add("--minutes", type=float, help="fit the schedule to this much time")
+    add("--image-size", type=int, metavar="PX", help="the short side, in training and prediction")
+    add("--batch-size", type=int, metavar="N", help="images per step, over all devices")
+    add("--tile", type=int, metavar="PX", help="train on crops of this side, and predict on tiles")
+    add("--resume", action="store_true", help="go on with the run in the run folder")
+    add("--eval-only", action="store_true", help="score the run, or the --weights given here")
+    add("--num-gpus", type=int, default=1, help="devices per machine (processes, on a CPU)")
+    add("--num-machines", type=int, default=1)
+    add("--machine-rank", type=int, default=0)
+    add("--dist-url", default="auto", help="tcp://HOST:PORT of the first machine")
+
+
+def run(args: argparse.Namespace) -> None:
+    import torch
+
+    from ...config.load import read_user_config
+    from ...config.values import add_flag, parse_overrides
+    from ...engine import launch
+
+    overrides = parse_overrides(args.overrides)
+    add_flag(overrides, "--output", "OUTPUT_DIR", args.output)
+    add_flag(overrides, "--weights", "MODEL.WEIGHTS", args.weights)
+    add_flag(overrides, "--epochs", "SOLVER.EPOCHS", args.epochs)
+    add_flag(overrides, "--image-size", "INPUT.MIN_SIZE_TRAIN", args.image_size)
+    add_flag(overrides, "--image-size", "INPUT.MIN_SIZE_TEST", args.image_size)
+    add_flag(overrides, "--batch-size", "SOLVER.IMS_PER_BATCH", args.batch_size)
+    add_flag(overrides, "--tile", "INPUT.TILE", args.tile)
+    user = read_user_config(args.config_file, overrides, args.data, args.minutes)
+    # A config file's MODEL.WEIGHTS is what training started from, so only the command's is scored.
+    weights = user.cfg.MODEL.WEIGHTS if "MODEL.WEIGHTS" in overrides and not args.resume else ""
+    launch(
+        functools.partial(train_on_this_rank, args, user, weights),
+        cuda=torch.cuda.is_available() and user.cfg.MODEL.DEVICE != "cpu",
+        devices=args.num_gpus,
+        machines=args.num_machines,
+        machine_rank=args.machine_rank,
+        url=args.dist_url,
+    )
+
+
+def train_on_this_rank(args: argparse.Namespace, user: "UserConfig", weights_to_score: str) -> None:
+    from detectron2.utils import comm
+
+    from ...api import evaluate_user_config, train_user_config
+
+    reference = user.cfg.SOLVER.REFERENCE_WORLD_SIZE
+    if args.batch_size and reference not in (0, comm.get_world_size()):
+        raise UserError(
+            f"--batch-size {args.batch_size} conflicts with SOLVER.REFERENCE_WORLD_SIZE "
+            f"{reference}, which would scale it. Leave it out, or set SOLVER.REFERENCE_WORLD_SIZE "
+            "0 with a learning rate and steps that suit this batch size."
+        )
+    with process_settings():
+        if args.eval_only:
+            evaluate_user_config(user, weights_to_score)
+        else:
+            train_user_config(user, args.resume)

@@ -1,0 +1,39 @@
+"""What several commands have in common."""
+
+import argparse
+import contextlib
+import logging
+from collections.abc import Iterator
+
+RUN_HELP = "a run folder (its best model), a merged folder or a checkpoint"
+
+
+def add_config_arguments(parser: argparse.ArgumentParser, config_required: bool) -> None:
+    add = parser.add_argument
+    add("--config-file", required=config_required, metavar="YAML", help="a path or a packaged name")
+    add("--data", metavar="DIR", help="a COCO, VOC, YOLO or LabelMe folder")
+    add_overrides(parser)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config overrides")
+
+
+def add_inference_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--tile", type=int, metavar="PX", help="detect on tiles of this side (default: as trained)")
+    add("--device", help="such as cpu or cuda:1 (default: CUDA if there is any)")
+
+
+@contextlib.contextmanager
+def process_settings() -> Iterator[None]:
+    """Apply the settings that only a command may make, since they hold for the whole process."""
+    import torch
+
+    torch.set_flush_denormal(True)  # Before PyTorch starts its threads, which inherit it.
+    logging.captureWarnings(True)
+    try:
+        yield
+    finally:
+        logging.captureWarnings(False)
+        torch.set_flush_denormal(False)

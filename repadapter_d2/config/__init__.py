@@ -1,0 +1,1 @@
+"""The config keys, and reading and validating what the user sets."""

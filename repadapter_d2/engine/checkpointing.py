@@ -1,0 +1,204 @@
+"""Take a checkpoint: recalibrate, save, validate, and export the merged model."""
+
+import dataclasses
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from detectron2.evaluation import inference_context
+from detectron2.utils import comm
+
+from ..evaluation.evaluate import evaluate_model, validation_sets
+from ..evaluation.matching import EvalResult
+from ..evaluation.scores import primary_metric
+from ..methods.base import CannotMerge
+from ..predict.model import InferenceModel
+from ..runs.checkpoint import Checkpoint
+from ..runs.folder import RunFolder
+from ..runs.merged_folder import write_merged, write_merged_files
+from ..utils.comm import from_main_rank
+from ..utils.logs import logger
+from .trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The scores of one checkpoint. Every rank has the same, except for `results`."""
+
+    step: int
+    #: On the first validation set.
+    ap: float
+    #: The confidence threshold with the best F1 there.
+    threshold: float
+    #: For each validation set. Only the main rank has them.
+    results: list[EvalResult]
+
+
+class Checkpointer:
+    """Keeps the run folder's checkpoints, best model and merged folders up to date.
+
+    Every rank must call its methods.
+    """
+
+    def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
+        self.trainer, self.folder = trainer, folder
+        self.exporter = MergedExporter(folder, in_background=trainer.cfg.MODEL.DEVICE != "cpu")
+        self.validation_sets = validation_sets(trainer.cfg)
+        self.best: Validation | None = None
+        self.last: Validation | None = None
+        self.test_results: list[EvalResult] = []
+
+    def take_checkpoint(self, step: int, recalibrated: Checkpoint | None = None) -> None:
+        """Recalibrate, save, validate and export the model after `step` steps.
+
+        Saving comes first, so that a later failure loses no training. If the run resumes from a
+        checkpoint that is `recalibrated` already, only the rest is done again.
+        """
+        trainer = self.trainer
+        checkpoint = recalibrated or trainer.checkpoint(step, calibrate=True)
+        if not recalibrated or step == trainer.max_iter:
+            self.save(checkpoint)
+
+        is_best = False
+        if self.validation_sets and trainer.is_due(step, trainer.cfg.TEST.EVAL_PERIOD):
+            self.last = self.validate(trainer.model, step, show_classes=step == trainer.max_iter)
+            self.record_metrics(self.last.results)
+            checkpoint = dataclasses.replace(checkpoint, threshold=self.last.threshold)
+            is_best = self.best is None or self.best.step == step or self.last.ap > self.best.ap
+            if is_best:
+                self.save_best(checkpoint, self.last)
+            if step < trainer.max_iter and self.has_stopped_improving(step):
+                trainer.max_iter = step
+            self.save(checkpoint)  # Now with its threshold.
+
+        self.exporter.export(checkpoint, as_last=True, as_best=is_best)
+        if step == trainer.max_iter:
+            self.score_test_sets()
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Score the best model again, and finish the work on the resumed checkpoint.
+
+        The validation data may have changed since, and a stop may have cut that work short.
+        """
+        trainer, step = self.trainer, checkpoint.step
+        will_validate = trainer.is_due(step, trainer.cfg.TEST.EVAL_PERIOD)
+        if self.validation_sets and from_main_rank(self.folder.best.exists()):
+            best = Checkpoint.load(self.folder.best)
+            if best.step != step or not will_validate:
+                logger.info(f"Validating the best model so far, of step {best.step}.")
+                model, _ = best.detector(trainer.cfg.MODEL.DEVICE)
+                validation = self.validate(model, best.step, show_classes=False)
+                best = dataclasses.replace(best, threshold=validation.threshold)
+                self.save_best(best, validation)
+                self.exporter.export(best, as_last=False, as_best=True)
+        if checkpoint.calibrated:
+            self.take_checkpoint(step, dataclasses.replace(checkpoint, cfg=trainer.cfg))
+        elif trainer.checkpoint_is_due(step):
+            self.take_checkpoint(step)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        if comm.is_main_process():
+            self.folder.add(checkpoint, final=checkpoint.step == self.trainer.max_iter)
+
+    def save_best(self, checkpoint: Checkpoint, validation: Validation) -> None:
+        self.best = validation
+        if comm.is_main_process():
+            dataclasses.replace(checkpoint, score=validation.ap).save(self.folder.best)
+
+    def validate(self, model: Any, step: int, show_classes: bool) -> Validation:
+        """Score `model` on the validation sets."""
+        results = self.evaluate(model, self.validation_sets, show_classes)
+        summary = (primary_metric(results[0].scores), results[0].threshold) if results else None
+        ap, threshold = from_main_rank(summary)
+        return Validation(step, ap, threshold, results)
+
+    def evaluate(self, model: Any, datasets: list[str], show_classes: bool) -> list[EvalResult]:
+        cfg = self.trainer.cfg
+        with inference_context(model):
+            return evaluate_model(cfg, InferenceModel(model, cfg), datasets, show_classes)
+
+    def record_metrics(self, results: list[EvalResult]) -> None:
+        """Put the first dataset's scores into the event storage, for metrics.json."""
+        for result in results[:1]:
+            for task, scores in result.scores.items():
+                scalars = {f"{task}/{name}": value for name, value in scores.items()}
+                self.trainer.storage.put_scalars(**scalars, smoothing_hint=False)
+
+    def has_stopped_improving(self, step: int) -> bool:
+        """Return whether the last SOLVER.PATIENCE validations gave no better AP, and log it."""
+        cfg = self.trainer.cfg
+        patience_in_steps = cfg.SOLVER.PATIENCE * cfg.TEST.EVAL_PERIOD
+        if not (self.best and 0 < patience_in_steps <= step - self.best.step):
+            return False
+        logger.info(f"Stopping early: AP has not risen since step {self.best.step}.")
+        return True
+
+    def score_test_sets(self) -> None:
+        """Score the run's model, which is chosen by now, on the test sets."""
+        trainer, model = self.trainer, self.trainer.model
+        test_sets = [name for name in trainer.cfg.DATASETS.TEST if name not in self.validation_sets]
+        if not test_sets:
+            return
+        if self.best and self.best.step != trainer.max_iter:
+            best = from_main_rank(
+                Checkpoint.load(self.folder.best) if comm.is_main_process() else None
+            )
+            model, _ = best.detector(trainer.cfg.MODEL.DEVICE)
+        self.test_results = self.evaluate(model, test_sets, show_classes=True)
+        if not self.validation_sets:
+            self.record_metrics(self.test_results)
+
+
+class MergedExporter:
+    """Writes merged/ and merged_best/ on the main rank's CPU, `in_background` while GPUs train."""
+
+    def __init__(self, folder: RunFolder, in_background: bool) -> None:
+        self.folder, self.in_background = folder, in_background
+        self.can_merge = True
+        #: The relative error of the latest merged model's features.
+        self.merge_error: float | None = None
+        self.pending: tuple[int, Future[float]] | None = None
+
+    def export(self, checkpoint: Checkpoint, as_last: bool, as_best: bool) -> None:
+        """Start to merge a copy of the checkpoint into merged/, merged_best/ or both."""
+        self.wait()
+        if not self.can_merge or not comm.is_main_process():
+            return
+        state = {key: value.to("cpu", copy=True) for key, value in checkpoint.model.items()}
+        snapshot = dataclasses.replace(checkpoint, model=state)
+        executor = ThreadPoolExecutor(1)
+        self.pending = checkpoint.step, executor.submit(self._write, snapshot, as_last, as_best)
+        executor.shutdown(wait=False)
+        if not self.in_background:
+            self.wait()
+
+    def _write(self, checkpoint: Checkpoint, as_last: bool, as_best: bool) -> float:
+        model, cfg = checkpoint.detector()
+        if not as_last:
+            return write_merged(model, cfg, self.folder.merged_best)
+        error = write_merged(model, cfg, self.folder.merged)
+        if as_best:
+            weights = (self.folder.merged / "model.pth").read_bytes()
+            write_merged_files(self.folder.merged_best, cfg, weights)
+        return error
+
+    def poll(self) -> None:
+        """Report the export in progress if it has ended, and raise its error if it had one."""
+        if self.pending and self.pending[1].done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait for the export in progress, if there is one, and report it."""
+        if not self.pending:
+            return
+        (step, job), self.pending = self.pending, None
+        try:
+            self.merge_error = job.result()
+        except CannotMerge as reason:
+            self.can_merge = False
+            logger.warning(f"{reason} This run writes no merged/.")
+        else:
+            logger.info(
+                f"Saved and merged step {step}: the stock model's features match to "
+                f"{self.merge_error:.1e} (relative)."
+            )

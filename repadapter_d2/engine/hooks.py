@@ -1,0 +1,210 @@
+"""What happens between training steps. `run_training` registers these hooks in order."""
+
+import contextlib
+import importlib.util
+import signal
+import statistics
+import threading
+from datetime import timedelta
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from detectron2.engine import HookBase
+from detectron2.utils import comm
+from detectron2.utils.events import JSONWriter, TensorboardXWriter
+from tqdm import tqdm
+
+from ..config.nodes import with_overrides
+from ..planner.time_budget import Deadline
+from ..runs.checkpoint import Checkpoint
+from ..runs.folder import RunFolder
+from ..utils.comm import all_gather, from_main_rank
+from ..utils.errors import Interrupted
+from ..utils.files import report_write_errors, write_atomically
+from ..utils.logs import logger
+from ..utils.progress import SECONDS_BETWEEN_LOG_LINES
+from ..utils.signals import STOP_SIGNALS
+from .checkpointing import Checkpointer
+
+
+class StopSignalHook(HookBase):
+    """Lets the step finish after Ctrl-C or SIGTERM. A second Ctrl-C aborts at once."""
+
+    def __init__(self) -> None:
+        self.previous_handlers: dict[int, Any] = {}
+
+    def before_train(self) -> None:
+        if threading.current_thread() is threading.main_thread():  # No other gets signals.
+            for number in STOP_SIGNALS:
+                self.previous_handlers[number] = signal.signal(number, self.handle_signal)
+
+    def handle_signal(self, number: int, frame: Any) -> None:
+        self.trainer.signal_received = number
+        if number == signal.SIGINT:
+            signal.signal(number, signal.default_int_handler)
+
+    def after_train(self) -> None:
+        for number, handler in self.previous_handlers.items():
+            signal.signal(number, handler)
+
+
+class LossNormaliser(HookBase):
+    """Saves each rank's RetinaNet `loss_normalizer`, which is not in the model's state dict.
+
+    Checkpoints store a hook's state under its class name, so this name must stay.
+    """
+
+    def state_dict(self) -> dict[str, Any]:
+        value = getattr(self.trainer.model, "loss_normalizer", None)
+        return {} if value is None else {"ranks": all_gather(float(value))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.trainer.model.loss_normalizer = state["ranks"][comm.get_rank() % len(state["ranks"])]
+
+
+class TimeBudgetHook(HookBase):
+    """Changes MAX_ITER when the machine's speed changes, so that the run ends by its deadline.
+
+    Each change is recorded in SOLVER.LENGTHS. A run from that config replays the changes, and so
+    has the same learning rate at every step.
+    """
+
+    #: How often in a run the speed is checked.
+    CHECKS = 20
+
+    def __init__(self, folder: RunFolder, deadline: Deadline | None) -> None:
+        self.folder, self.deadline = folder, deadline
+        self.step_seconds: list[float] = []
+
+    def before_train(self) -> None:
+        solver = self.trainer.cfg.SOLVER
+        #: The MAX_ITER that the learning rate scheduler was built for.
+        self.scheduled_length = solver.MAX_ITER
+        self.period = max(solver.MAX_ITER // self.CHECKS, 5)
+        # If the user has since chosen another length, the record no longer applies.
+        if solver.LENGTHS and solver.LENGTHS[-1][1] == solver.MAX_ITER:
+            self.lengths = list(solver.LENGTHS)
+        else:
+            self.lengths = [[0, solver.MAX_ITER]]
+
+    def before_step(self) -> None:
+        trainer, step = self.trainer, self.trainer.iter
+        is_warmed_up = step >= max(2 * self.period, trainer.cfg.SOLVER.WARMUP_ITERS)
+        if self.deadline and is_warmed_up and step % self.period == 0:
+            self.fit_length_to(self.deadline, step)
+        length = next(length for start, length in reversed(self.lengths) if start <= step)
+        if length != self.scheduled_length:
+            cfg = with_overrides(trainer.cfg, {"SOLVER.MAX_ITER": length})
+            trainer.solver.reschedule(cfg, step)
+            self.scheduled_length = length
+        self.step_started = monotonic()
+
+    def after_step(self) -> None:
+        self.step_seconds.append(monotonic() - self.step_started)
+
+    def fit_length_to(self, deadline: Deadline, step: int) -> None:
+        """Change the run's length if, at the recent speed, it would end too early or too late."""
+        trainer, now = self.trainer, monotonic()
+        seconds = statistics.mean(self.step_seconds[-2 * self.period :])
+        offsets = (deadline.tolerance, 0, -deadline.tolerance)
+        shortest, length, longest = from_main_rank(
+            [deadline.longest_run(step, seconds, now + offset) for offset in offsets]
+        )
+        # Even a run that is out of time needs some steps at a falling learning rate.
+        length = max(length, min(trainer.max_iter, step + self.period))
+        if shortest <= trainer.max_iter <= longest or length == trainer.max_iter:
+            return
+        logger.info(
+            f"Steps are {'slower' if length < trainer.max_iter else 'faster'} than planned "
+            f"({seconds:.2f} s): training for {length} steps, not {trainer.max_iter}, to finish "
+            "on time."
+        )
+        self.lengths.append([step, length])
+        overrides = {"SOLVER.MAX_ITER": length, "SOLVER.LENGTHS": list(self.lengths)}
+        trainer.cfg, trainer.max_iter = with_overrides(trainer.cfg, overrides), length
+        if comm.is_main_process():
+            write_atomically(self.folder.config, trainer.cfg.dump(allow_unicode=True))
+
+
+class CheckpointHook(HookBase):
+    """Takes a checkpoint at each period and at the end, and saves at once on a stop signal."""
+
+    def __init__(self, checkpointer: Checkpointer, resumed: Checkpoint | None) -> None:
+        self.checkpointer, self.resumed = checkpointer, resumed
+
+    def before_train(self) -> None:
+        if self.resumed:
+            self.trainer.storage.iter = self.resumed.step - 1
+            self.checkpointer.resume(self.resumed)
+
+    def before_step(self) -> None:
+        self.checkpointer.exporter.poll()
+
+    def after_step(self) -> None:
+        trainer, step = self.trainer, self.trainer.iter + 1
+        if trainer.stopping and step < trainer.max_iter:
+            # Without recalibrating or merging, since a cluster allows only seconds.
+            self.checkpointer.save(trainer.checkpoint(step, calibrate=False))
+            comm.synchronize()
+            message = f"Stopped and saved at step {step}."
+            raise Interrupted(message, trainer.signal_received or signal.SIGTERM)
+        if trainer.checkpoint_is_due(step):
+            self.checkpointer.take_checkpoint(step)
+
+    def after_train(self) -> None:
+        self.checkpointer.exporter.wait()
+
+
+class ProgressHook(HookBase):
+    """Writes metrics.json and TensorBoard, a log line each minute, and a bar on a terminal."""
+
+    #: Metrics are written every this many steps, and at each checkpoint.
+    PERIOD = 20
+
+    def __init__(self, metrics: Path) -> None:
+        self.path, self.writers = metrics, [JSONWriter(str(metrics))]
+        if importlib.util.find_spec("tensorboard"):
+            self.writers.append(TensorboardXWriter(str(metrics.with_name("tensorboard"))))
+        self.last_logged = -float("inf")
+        self.cleanup = contextlib.ExitStack()
+        for writer in self.writers:
+            self.cleanup.callback(writer.close)
+
+    def before_train(self) -> None:
+        self.write_metrics()  # A resumed run may have validated already.
+        self.bar = tqdm(
+            desc="Training",
+            unit="step",
+            initial=self.trainer.start_iter,
+            total=self.trainer.max_iter,
+            leave=False,
+            disable=None,  # Only on a terminal.
+        )
+        self.cleanup.enter_context(self.bar)
+
+    def write_metrics(self) -> None:
+        with report_write_errors(self.path):
+            for writer in self.writers:
+                writer.write()
+
+    def after_step(self) -> None:
+        trainer, storage = self.trainer, self.trainer.storage
+        step, total = trainer.iter + 1, trainer.max_iter
+        loss = f"loss {storage.history('total_loss').median(self.PERIOD):.3f}"
+        self.bar.total = total
+        self.bar.set_postfix_str(loss, refresh=False)
+        self.bar.update()
+        if step % self.PERIOD == 0 or trainer.checkpoint_is_due(step):
+            self.write_metrics()
+        if monotonic() - self.last_logged >= SECONDS_BETWEEN_LOG_LINES and step < total:
+            self.last_logged = monotonic()
+            seconds = storage.history("time").avg(100)
+            logger.info(
+                f"step {step}/{total}  {loss}  learning rate {storage.history('lr').latest():.2g}  "
+                f"{seconds:.2f} s/step  ETA {timedelta(seconds=round(seconds * (total - step)))}"
+            )
+
+    def after_train(self) -> None:
+        with report_write_errors(self.path):
+            self.cleanup.close()

@@ -1,0 +1,43 @@
+"""Draw some augmented training images with their labels, as the model sees them."""
+
+from pathlib import Path
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.data.detection_utils import convert_image_to_rgb
+from detectron2.structures import BitMasks, Instances, PolygonMasks
+from PIL import Image
+
+from ..data.batches import Batches
+from ..utils.drawing import contact_sheet, draw_detections
+from ..utils.files import save_image
+from ..utils.seeds import reseed
+
+PREVIEW_IMAGES = 8
+
+
+def write_batch_preview(path: Path, data: Batches, cfg: CfgNode) -> None:
+    reseed(cfg.SEED, "preview")
+    pictures = []
+    for index in torch.randint(len(data.records), (PREVIEW_IMAGES,)).tolist():
+        sample = data.mapper(data.records[index])
+        pixels = convert_image_to_rgb(sample["image"].permute(1, 2, 0), cfg.INPUT.FORMAT)
+        image = Image.fromarray(pixels.astype("uint8"))
+        labels = as_detections(sample["instances"])
+        pictures.append(draw_detections(image, labels, cfg.DATASETS.CLASSES))
+    save_image(contact_sheet(pictures), path)
+
+
+def as_detections(labels: Instances) -> Instances:
+    """Return the ground truth under the field names of predictions, so that it can be drawn."""
+    detections = Instances(
+        labels.image_size, pred_boxes=labels.gt_boxes, pred_classes=labels.gt_classes
+    )
+    if labels.has("gt_masks") and len(labels):
+        masks = labels.gt_masks
+        if isinstance(masks, PolygonMasks):
+            masks = BitMasks.from_polygon_masks(masks, *labels.image_size)
+        detections.pred_masks = masks.tensor
+    if labels.has("gt_keypoints"):
+        detections.pred_keypoints = labels.gt_keypoints.tensor
+    return detections

@@ -1,0 +1,168 @@
+"""The training loop."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from detectron2.engine import TrainerBase
+from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
+from fvcore.nn.precise_bn import get_bn_modules
+from torch.nn.parallel import DistributedDataParallel
+
+from ..data.batches import Batches
+from ..evaluation.plots import pretrained_scales
+from ..modeling.detector import build_detector
+from ..planner.plan import Plan
+from ..pretrained.loading import load_weights
+from ..runs.checkpoint import Checkpoint
+from ..runs.recalibration import recalibrate_at_step
+from ..utils.comm import gather
+from ..utils.errors import Diverged
+from ..utils.logs import logger
+from ..utils.seeds import reseed
+from .solver import Solver
+
+
+class Trainer(TrainerBase):
+    """Runs training steps and hooks, on CPUs or GPUs.
+
+    Detectron2's `DefaultTrainer` needs CUDA for DDP and AMP, and drops momentum on a resume.
+    """
+
+    batches: Iterator[list[dict]]
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        cfg, resumed = plan.cfg, plan.checkpoint
+        self.cfg, self.data = cfg, Batches(cfg, plan.augmentations)
+        self.model = self.parallel = build_starting_model(plan, self.data)
+        self.solver = Solver(cfg, self.model)
+        self.optimizer = self.solver.optimizer
+        self.iter = self.start_iter = resumed.step if resumed else 0
+        self.max_iter = cfg.SOLVER.MAX_ITER
+        self.started = time.monotonic() - (resumed.seconds if resumed else 0)
+        self.scales = resumed.pretrained_scales if resumed else pretrained_scales(self.model)
+        #: The stop signal that this rank has received, and whether any rank has had one.
+        self.signal_received, self.stopping = 0, False
+        if comm.get_world_size() > 1:
+            ids = [torch.cuda.current_device()] if self.model.device.type == "cuda" else None
+            self.parallel = DistributedDataParallel(self.model, ids, broadcast_buffers=False)
+        if resumed:
+            self.solver.resume(resumed.solver, min(resumed.step, self.max_iter - 1))
+            if len(resumed.rank_statistics) == comm.get_world_size():
+                self.model.load_state_dict(resumed.rank_statistics[comm.get_rank()], strict=False)
+
+    @property
+    def scheduler(self) -> Any:
+        return self.solver.scheduler
+
+    def train(self, hook_states: dict[str, Any]) -> None:
+        """Restore the hooks' saved states, and run the remaining steps."""
+        self.load_state_dict({"iteration": self.iter, "hooks": hook_states})
+        logger.debug(f"Starting training from iteration {self.iter}")
+        stream = self.data.stream("training", self.iter)
+        with stream as self.batches, EventStorage(self.iter) as self.storage:
+            try:
+                self.before_train()
+                while self.iter < self.max_iter:  # A hook may change `max_iter`.
+                    self.before_step()
+                    self.run_step()
+                    self.after_step()
+                    self.iter += 1
+            finally:
+                self.after_train()
+
+    def is_due(self, step: int, period: int) -> bool:
+        """Return whether `step` is the last one or a multiple of `period`, if that is not 0."""
+        return step == self.max_iter or (period > 0 and step % period == 0)
+
+    def checkpoint_is_due(self, step: int) -> bool:
+        periods = self.cfg.SOLVER.CHECKPOINT_PERIOD, self.cfg.TEST.EVAL_PERIOD
+        return any(self.is_due(step, period) for period in periods)
+
+    def run_step(self) -> None:
+        start = time.perf_counter()
+        batch = next(self.batches)
+        data_time = time.perf_counter() - start
+        try:
+            losses = self.solver.backward(self.parallel, batch)
+        except FloatingPointError as error:  # The RPN's own check
+            raise self.divergence_error() from error
+
+        # One exchange a step: the losses, and whether any rank was told to stop.
+        shared = torch.stack([loss.detach().float() for loss in losses.values()])
+        shared = torch.cat(
+            [shared / comm.get_world_size(), shared.new_tensor([self.signal_received])]
+        )
+        if comm.get_world_size() > 1:
+            dist.all_reduce(shared)
+        *values, signals = shared.tolist()
+        if not shared.isfinite().all():
+            raise self.divergence_error()
+        self.stopping = bool(signals)
+
+        self.storage.put_scalar("lr", self.solver.learning_rate, smoothing_hint=False)
+        self.solver.update(self.iter)
+        if self.iter + 1 < self.max_iter:
+            self.solver.scheduler.step()
+        self.storage.put_scalars(**dict(zip(losses, values, strict=True)), total_loss=sum(values))
+        self.storage.put_scalars(time=time.perf_counter() - start, data_time=data_time)
+
+    def checkpoint(self, step: int, calibrate: bool) -> Checkpoint:
+        """Return the run's state after `step` steps. Every rank must call this."""
+        if calibrate:
+            with self.solver.autocast():
+                recalibrate_at_step(step, self.model, self.data, self.cfg.TEST.PRECISE_BN)
+        state = self.model.state_dict()
+        if not all(tensor.isfinite().all() for tensor in state.values()):
+            raise self.divergence_error()
+        statistics = {key: tensor.cpu() for key, tensor in state.items() if ".running_" in key}
+        unpooled = not calibrate and comm.get_world_size() > 1
+        return Checkpoint(
+            model=state,
+            cfg=self.cfg,
+            step=step,
+            solver=self.solver.state_dict(),
+            calibrated=calibrate or not get_bn_modules(self.model),
+            devices=comm.get_world_size(),
+            pretrained_scales=self.scales,
+            seconds=self.seconds,
+            rank_statistics=gather(statistics) if unpooled else [],
+            hooks=self.state_dict().get("hooks", {}),
+        )
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def divergence_error(self) -> Diverged:
+        solver = self.cfg.SOLVER
+        return Diverged(
+            f"Training diverged at step {self.iter + 1}, at a learning rate of "
+            f"{self.solver.learning_rate:.3g}. No checkpoint holds the broken weights. Try "
+            f"SOLVER.BASE_LR {solver.BASE_LR / 4:.3g}, more SOLVER.WARMUP_ITERS (now "
+            f"{solver.WARMUP_ITERS}) or SOLVER.CLIP_GRADIENTS.ENABLED True, with --resume or a new "
+            "--output."
+        )
+
+
+def build_starting_model(plan: Plan, data: Batches) -> Any:
+    """Build the detector, and load the plan's checkpoint or pretrained weights into it."""
+    cfg = plan.cfg
+    reseed(cfg.SEED, "weights")
+    model = build_detector(cfg)
+
+    def backbone_inputs() -> Iterator[torch.Tensor]:
+        with data.stream("unfolding") as stream:
+            for batch in itertools.islice(stream, max(cfg.TEST.PRECISE_BN.NUM_ITER, 1)):
+                yield model.preprocess_image(batch).tensor
+
+    if plan.checkpoint:
+        plan.checkpoint.restore(model)
+    elif plan.weights:
+        load_weights(model, plan.weights, cfg, backbone_inputs, cfg.MODEL.TRANSFER.FILTER_NORM)
+    return model

@@ -1,0 +1,87 @@
+"""A training run, from its plan to its report and summary."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from detectron2.engine import HookBase
+from detectron2.utils import comm
+
+from ..evaluation.evaluate import reported_dataset, save_scores
+from ..evaluation.plots import draw_report
+from ..evaluation.report import write_report
+from ..modeling.detector import describe, trainable_parameters
+from ..planner.plan import Plan
+from ..runs.folder import RunFolder
+from ..runs.trained_model import deployed_threshold
+from ..utils.files import write_atomically, write_json
+from ..utils.logs import logger
+from .checkpointing import Checkpointer
+from .hooks import CheckpointHook, LossNormaliser, ProgressHook, StopSignalHook, TimeBudgetHook
+from .preview import write_batch_preview
+from .trainer import Trainer
+
+SUMMARY_FORMAT = 2
+
+
+def run_training(plan: Plan, user_hooks: Sequence[HookBase]) -> None:
+    """Train on this rank. `user_hooks` run after each step, before its checkpoint."""
+    cfg, folder = plan.cfg, RunFolder(plan.cfg.OUTPUT_DIR)
+    torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
+    trainer = Trainer(plan)
+    logger.debug(f"Model:\n{trainer.model}")
+    logger.info(describe(trainer.model, cfg))
+    precision = str(trainer.solver.dtype or torch.float32).removeprefix("torch.")
+    logger.info(
+        f"Training {cfg.SOLVER.MAX_ITER} steps of {cfg.SOLVER.IMS_PER_BATCH} images on "
+        f"{comm.get_world_size()} x {cfg.MODEL.DEVICE} in {precision}, into {folder.path}"
+    )
+
+    checkpointer = Checkpointer(trainer, folder)
+    trainer.register_hooks(
+        [
+            StopSignalHook(),
+            LossNormaliser(),
+            TimeBudgetHook(folder, plan.deadline),
+            *user_hooks,
+            CheckpointHook(checkpointer, plan.checkpoint),
+        ]
+    )
+    if comm.is_main_process():
+        write_atomically(folder.config, cfg.dump(allow_unicode=True))
+        folder.rewind(trainer.start_iter)
+        write_batch_preview(folder.path / "batch.jpg", trainer.data, cfg)
+        trainer.register_hooks([ProgressHook(folder.metrics)])
+    trainer.train(plan.checkpoint.hooks if plan.checkpoint else {})
+    if comm.is_main_process():
+        write_results(folder, trainer, checkpointer)
+    comm.synchronize()
+
+
+def write_results(folder: RunFolder, trainer: Trainer, checkpointer: Checkpointer) -> None:
+    """Write the curves, and the report and summary of the run's model: its best, or its last."""
+    draw_report(folder.path / "report.png", folder.read_metrics(), trainer.model, trainer.scales)
+    best, last = checkpointer.best, checkpointer.last
+    summary: dict[str, Any] = {
+        "format": SUMMARY_FORMAT,
+        "steps": trainer.max_iter,
+        "trainable_parameters": trainable_parameters(trainer.model),
+        "merge_error": checkpointer.exporter.merge_error,
+        "scores": {},
+    }
+    if best and last:
+        summary["best"] = {"step": best.step, "AP": best.ap}
+        summary["last"] = {"step": last.step, "AP": last.ap}
+        summary["threshold"] = best.threshold
+
+    results = (best.results if best else []) + checkpointer.test_results
+    save_scores(folder.path, results)
+    if results:
+        reported = next(each for each in results if each.dataset == reported_dataset(trainer.cfg))
+        step = best.step if best else trainer.max_iter
+        threshold = deployed_threshold(trainer.cfg, best.threshold if best else None)
+        title = f"{folder.path.name}, step {step}"
+        write_report(folder.path, reported, trainer.data.mapper.read, title, threshold)
+        logger.info(f"Report: {folder.path / 'report.html'}")
+        summary["scores"] = reported.scores
+    write_json(folder.summary, summary | {"seconds": trainer.seconds})

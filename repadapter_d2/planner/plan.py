@@ -1,0 +1,148 @@
+"""Turn what the user asked for into a frozen plan, for a new run or for a resumed one."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from ..config.load import UserConfig
+from ..config.nodes import mutable_copy
+from ..config.validate import check_ranges
+from ..data.catalog import load_datasets
+from ..data.checks.report import Report
+from ..pretrained.weights import Weights
+from ..runs.checkpoint import Checkpoint
+from ..utils.comm import from_main_rank
+from ..utils.errors import UserError
+from ..utils.logs import logger
+from .datasets import (
+    apply_datasets,
+    apply_pixel_range,
+    check_early_stopping,
+    require_training_objects,
+)
+from .machine import apply_machine, scale_to_devices
+from .resume import compare_with_saved, inherit_saved_config, rescale_for_resume
+from .rules import Rules
+from .schedule import apply_schedule
+from .starting_weights import apply_weights, open_starting_weights
+from .statistics import DatasetStatistics, max_objects_per_image
+from .time_budget import Deadline, TimeBudget, Timings, time_decides_length
+from .warnings import config_warnings
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that the trainer needs. Nothing is decided after it."""
+
+    #: Frozen. Its DATASETS name the checked data, which is in Detectron2's catalog.
+    cfg: CfgNode
+    #: The model starts from the checkpoint, or else from the weights, or else at random.
+    checkpoint: Checkpoint | None = None
+    weights: Weights | None = None
+    #: The user's own, applied after the config's.
+    augmentations: Sequence[Any] = ()
+    #: Set if the time, and not the config, decided the number of steps.
+    deadline: Deadline | None = None
+    #: What checking the data found. None for datasets that the user registered.
+    data_report: Report | None = None
+    #: Where the config does not suit the data.
+    warnings: Sequence[str] = ()
+
+
+def plan_new_run(
+    user: UserConfig,
+    measure_speed: Callable[[Plan], Timings] | None = None,
+    augmentations: Sequence[Any] = (),
+) -> Plan:
+    """Check the config, data and weights, and fill in what the user left open.
+
+    Every rank must call this. docs/planning.md states the rules, in this order.
+
+    Args:
+        measure_speed: times a few steps of a draft plan. `check` gives none, and then the config
+            decides the number of steps.
+    """
+    started = time.monotonic()
+    cfg, auto_config = mutable_copy(user.cfg), not user.has_config_file
+    rules = Rules(cfg, user.overridden_keys)
+    check_ranges(cfg)
+    apply_machine(cfg)
+
+    detect_masks = auto_config and rules.may_choose_masks()
+    datasets = load_datasets(cfg, detect_masks=detect_masks)
+    if auto_config:
+        rules.choose_task(datasets.has_masks)
+        rules.choose_model(user.minutes)
+    apply_datasets(cfg, datasets)
+    apply_pixel_range(cfg, datasets)
+    records = require_training_objects(datasets)
+    check_early_stopping(cfg)
+    scale_to_devices(cfg)
+
+    weights, weights_cfg = open_starting_weights(cfg)
+    if auto_config and weights:
+        rules.follow_weights(weights, weights_cfg)
+    apply_weights(cfg, weights)
+    if cfg.SEED < 0:
+        cfg.SEED = from_main_rank(secrets.randbits(31))
+
+    budget = None
+    if measure_speed and time_decides_length(user):
+
+        def time_a_draft(draft: CfgNode) -> Timings:
+            return measure_speed(Plan(draft, weights=weights, augmentations=augmentations))
+
+        budget = TimeBudget(cfg, user.minutes, started, time_a_draft)
+
+    if auto_config:
+        rules.choose_stages(weights)
+        rules.choose_tile(DatasetStatistics.of(records))
+        all_records = records + datasets.test_records
+        rules.choose_detection_limits(max_objects_per_image(all_records, cfg.INPUT.TILE))
+        rules.choose_rotations(records)
+    statistics = DatasetStatistics.of(records, cfg.INPUT.TILE)
+    if auto_config:
+        rules.choose_size_and_anchors(statistics, budget)
+        rules.choose_jitter(statistics.images, budget)
+    deadline = rules.choose_steps(statistics.images, budget) if budget else None
+    apply_schedule(cfg, user, len(records), is_timed=budget is not None)
+    rules.log_reasons()
+
+    warnings = config_warnings(cfg, datasets)
+    for warning in warnings:
+        logger.warning(warning)
+    cfg.freeze()
+    return Plan(cfg, None, weights, augmentations, deadline, datasets.report, warnings)
+
+
+def plan_resumed_run(
+    user: UserConfig, checkpoint: Checkpoint, augmentations: Sequence[Any] = ()
+) -> Plan:
+    """Apply the user's keys over the checkpoint's config, and check that it is the same model."""
+    cfg = mutable_copy(user.cfg)
+    check_ranges(cfg)
+    checkpoint = rescale_for_resume(cfg, checkpoint, user.overridden_keys)
+    inherit_saved_config(cfg, checkpoint.cfg, user)
+    apply_machine(cfg)
+    scale_to_devices(cfg)
+
+    datasets = load_datasets(cfg)
+    apply_datasets(cfg, datasets)
+    records = require_training_objects(datasets)
+    check_early_stopping(cfg)
+    apply_schedule(cfg, user, len(records))
+
+    compare_with_saved(cfg, checkpoint.cfg)
+    if checkpoint.step > cfg.SOLVER.MAX_ITER:
+        raise UserError(
+            f"The run has done {checkpoint.step} steps, more than the {cfg.SOLVER.MAX_ITER} that "
+            "you ask for. Raise --epochs or SOLVER.MAX_ITER."
+        )
+    for warning in config_warnings(cfg, datasets):
+        logger.warning(warning)
+    cfg.freeze()
+    return Plan(cfg, checkpoint, augmentations=augmentations, data_report=datasets.report)

@@ -1,0 +1,141 @@
+"""The one place that opens a trained model: a run folder, a checkpoint or a merged folder."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from detectron2.config import CfgNode
+
+from ..config.defaults import stored_config
+from ..modeling.builders import adapted_builder_name
+from ..pretrained.reading import read_file
+from ..pretrained.sources import fetch
+from ..pretrained.weights import Weights, find_weights
+from ..utils.errors import UserError
+from ..utils.logs import logger
+from .checkpoint import Checkpoint, is_checkpoint
+from .folder import RunFolder
+from .merging import OPTIONAL_METADATA, PLAIN_RESNET, merged_file_content
+from .recalibration import recalibrate_checkpoint
+from .trained_model import TrainedModel
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """The weights file that a source stands for, already read."""
+
+    path: Path
+    content: Any
+    #: The run folder that the user named, if the source was one.
+    run: RunFolder | None = None
+
+    @property
+    def config_file(self) -> Path:
+        return self.path.with_name("config.yaml")
+
+    @property
+    def is_merged(self) -> bool:
+        has_metadata = isinstance(self.content, dict) and "repadapter" in self.content
+        return has_metadata and self.config_file.is_file()
+
+    @property
+    def has_config(self) -> bool:
+        """Whether this package stored it together with its config, as `load_model` needs."""
+        return is_checkpoint(self.content) or self.is_merged
+
+    @property
+    def is_from_external_trainer(self) -> bool:
+        """Whether it is a checkpoint of another trainer, such as Detectron2's DefaultTrainer."""
+        keys = self.content.keys() if isinstance(self.content, dict) else set()
+        return {"model", "iteration"} <= keys and not is_checkpoint(self.content)
+
+
+def load_model(
+    source: str | Path | ModelFile,
+    device: str | torch.device | None = "cpu",
+    data: str | Path | None = None,
+) -> TrainedModel:
+    """Return the trained model that `source` stands for, ready to predict, score or export.
+
+    A checkpoint that a signal left without recalibration is recalibrated here, on `device`.
+    `data` is where its training data is now, in case that has moved.
+    """
+    file = source if isinstance(source, ModelFile) else read_model_file(source)
+    trained = parse_model_file(file)
+    if not isinstance(trained, Checkpoint):
+        return trained
+    try:
+        return recalibrate_checkpoint(trained, device, data)
+    except UserError as error:
+        if not (file.run and file.run.merged.exists()):
+            raise
+        logger.warning(
+            f"{file.path.name} needs the training data for recalibration, so the earlier model in "
+            f"{file.run.merged} is used. {error}"
+        )
+        return load_model(file.run.merged)
+
+
+def read_model_file(source: str | Path) -> ModelFile:
+    """Find and read the weights file of a path or a URL.
+
+    A run folder stands for its best validated model, or for its last if none was validated.
+    A file or a merged folder stands for itself.
+    """
+    run = RunFolder(source)
+    path = run.model_path() if run.path.is_dir() else None
+    if path is None:
+        path = fetch(str(source))
+        return ModelFile(path, read_file(path))
+    file = ModelFile(path, read_file(path), run)
+    if file.is_from_external_trainer and (run.merged / "config.yaml").is_file():
+        # What MergeHook wrote has class names and recalibrated statistics; the checkpoint has not.
+        path = run.merged / "model.pth"
+        return ModelFile(path, read_file(path), run)
+    return file
+
+
+def parse_model_file(file: ModelFile) -> TrainedModel:
+    """Return the model in a checkpoint or a merged folder, exactly as it was stored."""
+    if is_checkpoint(file.content):
+        return Checkpoint.load(file.path, file.content)
+    if not file.is_merged:
+        raise UserError(
+            f"{file.path} is neither a training checkpoint nor a merged model with its "
+            "config.yaml. Give a run folder, its merged/ or a model_*.pth."
+        )
+    return TrainedModel(model=file.content["model"], cfg=_merged_config(file))
+
+
+def pretrained_weights(file: ModelFile, cfg: CfgNode) -> Weights:
+    """Return the backbone and heads that a new model can start from. A checkpoint is merged."""
+    content = file.content
+    if is_checkpoint(content):
+        content = merged_file_content(*parse_model_file(file).detector())
+    return find_weights(content, file.path, cfg)
+
+
+def _merged_config(file: ModelFile) -> CfgNode:
+    """Rebuild our config from a merged folder's stock config.yaml and the weights' metadata."""
+    try:
+        settings = yaml.safe_load(file.config_file.read_bytes())
+        builder = settings["MODEL"].get("BACKBONE", {}).get("NAME", "build_resnet_backbone")
+    except (yaml.YAMLError, TypeError, KeyError) as error:
+        raise UserError(f"Cannot read the config {file.config_file}: {error}") from error
+    metadata = file.content["repadapter"]
+    ours = {key: metadata[name] for name, key in OPTIONAL_METADATA.items() if name in metadata}
+    ours["DATASETS.CLASSES"] = metadata["classes"]
+    ours["MODEL.BACKBONE.NAME"] = adapted_builder_name(builder)
+    datasets = _dataset_keys_of(RunFolder(file.path.parent.parent))
+    return stored_config({"DATASETS": datasets}, settings, ours, PLAIN_RESNET)
+
+
+def _dataset_keys_of(run: RunFolder) -> dict[str, Any]:
+    """Return the DATASETS keys of the run around a merged folder, or {} if it was copied out."""
+    with contextlib.suppress(OSError, yaml.YAMLError, TypeError, KeyError):
+        if run.metrics.exists():
+            return yaml.safe_load(run.config.read_bytes())["DATASETS"]
+    return {}

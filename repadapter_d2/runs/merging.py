@@ -1,0 +1,94 @@
+"""Express a trained model in stock Detectron2's terms: plain weights and stock config keys."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, get_cfg
+from torch import Tensor
+
+from ..config.defaults import default_values
+from ..config.nodes import as_builtins, flatten, with_overrides
+from ..methods.base import build_method
+from ..modeling.builders import BATCH_NORMS, STOCK_BUILDERS, find_resnet
+from ..pretrained.origin import RECORD_FORMAT, preprocessing_settings
+
+#: A merged model is built like a fine-tuned one with fixed statistics.
+PLAIN_RESNET = {"MODEL.TRANSFER.METHOD": "finetune", "MODEL.RESNETS.NORM": "FrozenBN"}
+
+#: The metadata that is stored only where it applies, and the config key of each.
+OPTIONAL_METADATA = {
+    "keypoints": "DATASETS.KEYPOINTS",
+    "pixel_range": "INPUT.PIXEL_RANGE",
+    "tile": "INPUT.TILE",
+    "threshold": "TEST.THRESHOLD",
+}
+#: The keys that inference reads start with these.
+INFERENCE_PREFIXES = ("MODEL.", "INPUT.", "TEST.DETECTIONS_", "TEST.KEYPOINT_")
+
+
+def merged_state(model: Any, cfg: CfgNode) -> dict[str, Tensor]:
+    """Return the stock model's state dict, with the ResNet merged in float64."""
+    path, resnet = find_resnet(model)
+    state = {f"{path}.{key}": value for key, value in build_method(cfg).merge(resnet).items()}
+    for key, value in model.state_dict().items():
+        if not key.startswith(f"{path}.") and not key.endswith("num_batches_tracked"):
+            state[key] = value
+    return state
+
+
+def merged_file_content(model: Any, cfg: CfgNode) -> dict[str, Any]:
+    """Return what merged/model.pth holds for this model."""
+    return {"model": as_float32(merged_state(model, cfg)), "repadapter": model_metadata(cfg)}
+
+
+def as_float32(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return contiguous float32 copies of the tensors, on the CPU."""
+    return {
+        key: value.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
+        for key, value in state.items()
+    }
+
+
+def model_metadata(cfg: CfgNode) -> dict[str, Any]:
+    """Return what deployment needs beside the weights: classes, preprocessing, threshold, tile."""
+    settings = as_builtins(cfg)
+    metadata = {
+        "format": RECORD_FORMAT,
+        "classes": list(cfg.DATASETS.CLASSES),
+        "preprocessing": preprocessing_settings(settings),
+    }
+    values = dict(flatten(settings))
+    return metadata | {name: values[key] for name, key in OPTIONAL_METADATA.items() if values[key]}
+
+
+def frozen_norm_overrides(cfg: CfgNode) -> dict[str, str]:
+    """Return the overrides that turn each BN of the model into a FrozenBN."""
+    return {
+        key: "FrozenBN"
+        for key, value in flatten(cfg)
+        # RetinaNet's head keeps its BN, which has statistics for each level.
+        if key.endswith(".NORM") and value in BATCH_NORMS and key != "MODEL.RETINANET.NORM"
+    }
+
+
+def stock_settings(cfg: CfgNode, weights: Path | str = "") -> dict[str, Any]:
+    """Return the content of merged/config.yaml.
+
+    It has only the stock keys that differ from Detectron2's defaults, so that every version of
+    Detectron2 reads it, and any keys of another project.
+    """
+    builder = cfg.MODEL.BACKBONE.NAME
+    overrides = frozen_norm_overrides(cfg) | {
+        "MODEL.BACKBONE.NAME": STOCK_BUILDERS.get(builder, builder),
+        "MODEL.WEIGHTS": str(Path(weights).absolute()) if weights else "",
+        "MODEL.DEVICE": "cpu",
+    }
+    stock_defaults, our_keys = dict(flatten(as_builtins(get_cfg()))), default_values()
+    kept = {"VERSION": 2}
+    for key, value in flatten(as_builtins(with_overrides(cfg, overrides))):
+        is_changed_stock_key = key in stock_defaults and value != stock_defaults[key]
+        is_other_projects_key = key not in our_keys
+        if key.startswith(INFERENCE_PREFIXES) and (is_changed_stock_key or is_other_projects_key):
+            kept[key] = value
+    return as_builtins(with_overrides(CfgNode(), kept))

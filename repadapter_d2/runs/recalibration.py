@@ -1,0 +1,84 @@
+"""Re-estimate BN statistics (PreciseBN) before a model is scored or merged."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
+from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
+
+from ..config.nodes import with_overrides
+from ..data.batches import Batches
+from ..data.catalog import load_datasets
+from ..data.dataset_folder import PATH_KEYS
+from ..layers.norms import pool_moments
+from ..modeling.detector import backbone_input
+from ..utils.logs import logger
+from .checkpoint import Checkpoint
+
+
+@torch.no_grad()
+def recalibrate(model: Any, batches: Iterator[list[dict]], steps: int) -> None:
+    """Re-estimate every BN's statistics on `steps` batches per rank, and pool them over ranks.
+
+    With no steps, the running averages are only pooled.
+    """
+    norms = get_bn_modules(model)
+    if norms and steps > 0:
+        only_in_backbone = len(get_bn_modules(model.backbone)) == len(norms)
+        if only_in_backbone:
+            images = (backbone_input(model, [x["image"] for x in batch]) for batch in batches)
+            update_bn_stats(model.backbone, images, steps)
+        else:
+            with EventStorage():  # Keeps the heads' own metrics out of the run's.
+                update_bn_stats(model, batches, steps)
+    if comm.get_world_size() > 1:
+        for norm in norms:
+            mean, variance, _ = pool_moments(norm.running_mean, norm.running_var, 1)
+            norm.running_mean.copy_(mean)
+            norm.running_var.copy_(variance)
+
+
+def recalibrate_at_step(step: int, model: Any, batches: Batches, precise_bn: CfgNode) -> None:
+    """Recalibrate on the batches of this step's own stream, which leaves training's order alone."""
+    if get_bn_modules(model):
+        with batches.stream(f"calibration {step}") as stream:
+            recalibrate(model, stream, precise_bn.NUM_ITER if precise_bn.ENABLED else 0)
+
+
+def recalibrate_checkpoint(
+    checkpoint: Checkpoint, device: str | torch.device | None, data: str | Path | None = None
+) -> Checkpoint:
+    """Return the checkpoint with recalibrated statistics, if a signal made the run skip that.
+
+    `data` is where the run's dataset folder is now, in case it has moved.
+    """
+    precise_bn = checkpoint.cfg.TEST.PRECISE_BN
+    if checkpoint.calibrated or not precise_bn.ENABLED:
+        return checkpoint
+    logger.info("Recalibrating the interrupted run's BN statistics on its training data.")
+    images_per_device = checkpoint.cfg.SOLVER.IMS_PER_BATCH // checkpoint.devices
+    cfg = with_overrides(
+        reload_run_data(checkpoint.cfg, data),
+        {"SOLVER.IMS_PER_BATCH": images_per_device * comm.get_world_size()},
+    )
+    model, _ = checkpoint.detector(device)
+    recalibrate_at_step(checkpoint.step, model.train(), Batches(cfg), precise_bn)
+    return dataclasses.replace(checkpoint, model=model.state_dict(), calibrated=True)
+
+
+def reload_run_data(cfg: CfgNode, data: str | Path | None = None) -> CfgNode:
+    """Load a trained run's datasets again, and return its config with their names in the catalog.
+
+    `data` is used if the run's own dataset folder no longer exists.
+    """
+    if data and not Path(cfg.DATASETS.DIR).exists():
+        moved = {f"DATASETS.{key}": "" for key in PATH_KEYS} | {"DATASETS.DIR": str(data)}
+        cfg = with_overrides(cfg, moved)
+    datasets = load_datasets(with_overrides(cfg, {"DATASETS.EVAL_SPLIT": "val"}))
+    names = {"DATASETS.TRAIN": datasets.train_names, "DATASETS.TEST": datasets.test_names}
+    return with_overrides(cfg, names)

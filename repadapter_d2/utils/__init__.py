@@ -1,0 +1,1 @@
+"""Errors, files, logs, communication between ranks, seeds, signals and drawing."""

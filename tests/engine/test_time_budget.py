@@ -1,0 +1,115 @@
+"""Keeping to the minutes, on a clock that the test winds."""
+
+import functools
+import math
+import random
+import time
+
+import pytest
+import torch
+from detectron2.engine import HookBase
+from detectron2.utils import comm
+
+import repadapter_d2
+from repadapter_d2 import api
+from repadapter_d2.engine import hooks, launch
+from repadapter_d2.planner.time_budget import Deadline, PeriodicCost, Timings
+from repadapter_d2.utils.errors import Interrupted, UserError
+
+from ..support import CONFIG, TINY, load
+
+OPTIONS = TINY | {"SOLVER.MAX_ITER": 0, "MODEL.MASK_ON": False}
+
+
+class Clock(HookBase):
+    """Steps take 10 s as planned, and from the tenth on `later`. It notes each one's rate."""
+
+    def __init__(self, later=10, stop=None):
+        self.start, self.spent, self.later, self.stop, self.rates = 0, 0, later, stop, []
+
+    def __call__(self):
+        return self.start + self.spent
+
+    def before_train(self):
+        self.start = time.monotonic()
+
+    def before_step(self):
+        self.spent += 10 if self.trainer.iter < 10 else self.later
+        self.rates.append(self.trainer.solver.learning_rate)
+        self.trainer.signal_received = 15 * (self.trainer.iter + 1 == self.stop)
+
+
+def paced(scenes, output, monkeypatch, clock):
+    monkeypatch.setattr(api, "measure_speed", lambda plan, overridden_keys: Timings(10, 0, 0.01))
+    monkeypatch.setattr(hooks, "monotonic", clock)
+    return repadapter_d2.train(CONFIG, scenes, output, OPTIONS, hooks=[clock], minutes=7)
+
+
+def weights(run):
+    return load(run.path / "merged/model.pth")["model"]
+
+
+@pytest.mark.parametrize("later", [6, 10, 20])
+def test_a_run_ends_in_time_and_its_config_repeats_it(scenes, tmp_path, monkeypatch, later):
+    clock = Clock(later)
+    run = paced(scenes, tmp_path / "a", monkeypatch, clock)
+    solver = load(run.path / "model_final.pth")["repadapter_run"]["config"]["SOLVER"]
+    assert clock.spent == pytest.approx(7 * 60, rel=0.1)
+    assert solver["MAX_ITER"] == len(clock.rates)
+    assert bool(solver["LENGTHS"]) == (later != 10)
+    for start, length in solver["LENGTHS"][1:]:
+        assert clock.rates[start] == pytest.approx(0.001 * (1 + math.cos(math.pi * start / length)))
+    if later == 20:
+        again = repadapter_d2.train(run.path / "config.yaml", output=tmp_path / "b")
+        torch.testing.assert_close(weights(run), weights(again), rtol=0, atol=0)
+
+
+def test_a_run_resumes_at_the_length_that_it_had_come_to(scenes, tmp_path, monkeypatch):
+    with pytest.raises(Interrupted):
+        paced(scenes, tmp_path / "a", monkeypatch, Clock(20, stop=17))
+    run = repadapter_d2.train(CONFIG, scenes, tmp_path / "a", OPTIONS, resume=True)
+    assert load(run.path / "model_final.pth")["iteration"] < 35
+    again = repadapter_d2.train(run.path / "config.yaml", output=tmp_path / "b")
+    torch.testing.assert_close(weights(run), weights(again), rtol=0, atol=0)
+
+
+def paced_by_two_clocks(scenes, output):
+    clock = Clock(later=(20, 6)[comm.get_rank()])
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        paced(scenes, output, monkeypatch, clock)
+    (spent, first), (_, second) = comm.all_gather((clock.spent, clock.rates))
+    assert first == second and spent == pytest.approx(7 * 60, rel=0.1)
+
+
+def test_ranks_whose_clocks_differ_keep_to_the_first_ones(scenes, tmp_path):
+    launch(functools.partial(paced_by_two_clocks, scenes, tmp_path), cuda=False, devices=2)
+    assert load(tmp_path / "model_final.pth")["iteration"] < 35
+
+
+def test_another_runs_lengths_do_not_shape_a_new_length(scenes, tmp_path):
+    clock, options = Clock(), TINY | {"SOLVER.LENGTHS": [[0, 9], [3, 5]]}
+    repadapter_d2.train(CONFIG, scenes, tmp_path, options, hooks=[clock])
+    assert clock.rates[2:] == pytest.approx([0.001, 0.001 * (1 + math.cos(math.pi * 3 / 4))])
+
+
+@pytest.mark.parametrize("lengths", [[4], [[1, 4]], [[0, 2], [3, 4]], [[0, 4.5]], [[0, 4, 4]]])
+def test_lengths_that_no_run_wrote_are_refused(scenes, tmp_path, lengths):
+    with pytest.raises(UserError, match=r"SOLVER\.LENGTHS"):
+        repadapter_d2.train(CONFIG, scenes, tmp_path, TINY | {"SOLVER.LENGTHS": lengths})
+
+
+def test_the_length_is_the_longest_that_a_step_by_step_count_allows():
+    rng = random.Random(0)
+    for _ in range(200):
+        done, most, seconds = rng.randrange(30), rng.randrange(30, 90), rng.uniform(-5, 200)
+        saves, scores = rng.randrange(12), rng.randrange(12)
+        deadline = Deadline(
+            seconds + 7, 0, most, [PeriodicCost(3, (saves, scores)), PeriodicCost(0.5, (scores, 0))]
+        )
+        spent, longest = 0, done
+        for step in range(done + 1, most + 1):
+            spent += 2
+            longest = step if spent + 7 <= seconds else longest
+            scored = bool(scores) and step % scores == 0
+            spent += scored + 6 * (scored or (bool(saves) and step % saves == 0))
+        assert deadline.longest_run(done, 2, 7) == longest
