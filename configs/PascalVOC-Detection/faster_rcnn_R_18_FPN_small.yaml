@@ -1,0 +1,30 @@
+# The paper's VOC recipe, scaled down to about half an hour of one CPU core. See docs/paper.md.
+_BASE_: faster_rcnn_R_50_FPN.yaml
+MODEL:
+  WEIGHTS: hf://microsoft/resnet-18
+  RESNETS: {DEPTH: 18, RES2_OUT_CHANNELS: 64, OUT_FEATURES: [res3, res4, res5]}
+  FPN: {IN_FEATURES: [res3, res4, res5], OUT_CHANNELS: 96}
+  ANCHOR_GENERATOR:
+    SIZES: [[32], [64], [128]]
+  RPN:
+    IN_FEATURES: [p3, p4, p5]
+    PRE_NMS_TOPK_TRAIN: 500
+    POST_NMS_TOPK_TRAIN: 300
+    PRE_NMS_TOPK_TEST: 300
+    POST_NMS_TOPK_TEST: 150
+  ROI_HEADS: {IN_FEATURES: [p4, p5], BATCH_SIZE_PER_IMAGE: 64}
+  ROI_BOX_HEAD: {FC_DIM: 256, POOLER_RESOLUTION: 5}
+DATASETS:
+  TRAIN: [voc_2007_train]
+  TEST: [voc_2007_val]
+INPUT: {MIN_SIZE_TRAIN: [160, 192], MAX_SIZE_TRAIN: 288, MIN_SIZE_TEST: 192, MAX_SIZE_TEST: 288}
+SOLVER:
+  REFERENCE_WORLD_SIZE: 0
+  IMS_PER_BATCH: 2
+  BASE_LR: 0.0025  # The paper's 0.02 for 16 images, scaled linearly.
+  STEPS: [3000, 3667]
+  MAX_ITER: 4000
+  CHECKPOINT_PERIOD: 1000
+TEST: {EVAL_PERIOD: 0}
+DATALOADER: {NUM_WORKERS: 0}
+OUTPUT_DIR: output/voc_small
