@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import os
+import shutil
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,9 @@ import torch
 from PIL import Image
 
 from .errors import UserError
+
+#: Ends the name of a hidden file or folder that is still being written.
+PARTIAL = ".partial"
 
 
 @contextlib.contextmanager
@@ -30,8 +35,7 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
     if isinstance(content, str):
         # Text may hold a file name that is not valid UTF-8. These escapes are valid JSON.
         content = content.encode(errors="backslashreplace")
-    # Shortened, since the name may already be as long as the file system allows.
-    partial = path.with_name(f".{path.name[:60]}.partial")
+    partial = _partial_path(path)
     with report_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -44,9 +48,41 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
             partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """Yield a hidden folder to write in, and make it `folder` once the block ends without error.
+
+    `folder` must be new or empty. What a killed earlier try left is removed.
+    """
+    require_empty(folder)
+    # An existing folder may be a mount point or a shell's working folder, so it is not replaced.
+    existed = folder.exists()
+    partial = folder / PARTIAL if existed else _partial_path(folder)
+    try:
+        with report_write_errors(folder):
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+        yield partial
+        with report_write_errors(folder):
+            if existed:
+                for path in list(partial.iterdir()):
+                    path.rename(folder / path.name)
+            else:
+                partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _partial_path(path: Path) -> Path:
+    # The name may be as long as the file system allows, so it is cut, and a hash keeps it unique.
+    return path.with_name(f".{path.name[:50]}.{zlib.crc32(os.fsencode(path.name)):08x}{PARTIAL}")
+
+
 def require_empty(folder: Path) -> None:
-    """Refuse an output folder that already holds anything."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    """Refuse an output folder that holds anything but what a killed `whole_folder` left."""
+    if not folder.exists():
+        return
+    if not folder.is_dir() or any(path.name != PARTIAL for path in folder.iterdir()):
         raise UserError(f"{folder} is not an empty folder. Choose a new one for --output.")
 
 
