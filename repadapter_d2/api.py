@@ -13,7 +13,7 @@ from detectron2.data.transforms import Augmentation, Transform
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
-from .config.load import UserConfig, read_user_config
+from .config.load import DataFolders, UserConfig, read_user_config
 from .config.values import add_flag
 from .data.checks.report import Report
 from .data.images import Picture
@@ -43,7 +43,7 @@ from .utils.seeds import preserve_global_state
 
 def train(
     config: str | Path | CfgNode | None = None,
-    data: str | Path | None = None,
+    data: DataFolders | None = None,
     output: str | Path | None = None,
     options: Mapping[str, Any] | None = None,
     augmentations: Sequence[Augmentation] = (),
@@ -56,7 +56,7 @@ def train(
     Args:
         config: a YAML file, a packaged one's name, or a config, which is not changed. With none,
             the recipe is planned from the data and the machine.
-        data: a folder of labelled images.
+        data: a folder of labelled images, or a list of them.
         output: the run folder, in place of OUTPUT_DIR.
         options: config keys and their values, such as {"SOLVER.MAX_ITER": 500}.
         augmentations: applied to each training image after the config's own.

@@ -113,6 +113,8 @@ def add_keys(cfg: CfgNode) -> None:
     data = cfg.DATASETS
     # A folder of labelled images or YOLO's YAML, which `--data` sets. It replaces TRAIN and TEST.
     data.DIR = ""
+    # Further folders, from a repeated `--data`. Where two label one image, the later wins.
+    data.EXTRA_DIRS = []
     # Name a split's COCO JSON, VOC split list or folder of XML, and its image folder, where the
     # layout is not found by itself. Relative paths start at DIR.
     data.TRAIN_ANNOTATIONS = ""
@@ -129,10 +131,12 @@ def add_keys(cfg: CfgNode) -> None:
     data.CAREFUL_HOLDOUT = True
     # Take 'iscrowd' regions as ordinary objects. Some tools flag every brush mask.
     data.CROWDS_AS_OBJECTS = False
-    # The split of DIR that is scored: "val" or "test".
+    # The split of DIR that is scored: "val" or "test", or in `evaluate` also "train".
     data.EVAL_SPLIT = "val"
     # Class names in the order of the model's outputs. Filled from the data.
     data.CLASSES = []
+    # [id, name] of each class as the label files list them, for pre-labels. Filled from the data.
+    data.CATEGORIES = []
     # A hash of the images, by which scoring knows this data in another place. Filled from them.
     data.DIGEST = ""
     # With MODEL.KEYPOINT_ON, the keypoints' names in order. Filled from the data.

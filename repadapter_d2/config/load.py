@@ -18,11 +18,13 @@ from .yaml_files import read_with_bases
 
 #: The keys that describe one dataset. `--data` resets them in a config written for another.
 DATASET_SPECIFIC_KEYS = (
+    "DATASETS.EXTRA_DIRS",
     "DATASETS.TRAIN_ANNOTATIONS",
     "DATASETS.TRAIN_IMAGES",
     "DATASETS.VAL_ANNOTATIONS",
     "DATASETS.VAL_IMAGES",
     "DATASETS.CLASSES",
+    "DATASETS.CATEGORIES",
     "DATASETS.KEYPOINTS",
 )
 
@@ -31,6 +33,9 @@ REMOVED_KEYS = ("MODEL.WEIGHTS_FALLBACK",)
 
 #: What the planner starts from when the user names no config file.
 AUTO_CONFIG_BASE = "custom/faster_rcnn_R_18_FPN.yaml"
+
+#: What `--data` takes: one dataset folder, or several.
+DataFolders = str | Path | Sequence[str | Path]
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -56,7 +61,9 @@ class UserConfig:
 
 
 def load_config(
-    file: str | Path | CfgNode | None, overrides: Sequence[Any] = (), data: str | Path | None = None
+    file: str | Path | CfgNode | None,
+    overrides: Sequence[Any] = (),
+    data: DataFolders | None = None,
 ) -> CfgNode:
     """Return a config from a YAML file or a packaged config's name, and KEY VALUE pairs."""
     return mutable_copy(read_user_config(file, parse_overrides(overrides), data).cfg)
@@ -65,7 +72,7 @@ def load_config(
 def read_user_config(
     file: str | Path | CfgNode | None,
     overrides: Mapping[str, Any] | None = None,
-    data: str | Path | None = None,
+    data: DataFolders | None = None,
     minutes: float | None = None,
 ) -> UserConfig:
     """Apply the packaged configs, then the user's files, then `data`, `overrides` and `minutes`."""
@@ -142,15 +149,18 @@ def settings_of_node(cfg: CfgNode, defaults: Mapping[str, Any]) -> dict[str, Any
 
 
 def dataset_settings(
-    cfg: CfgNode, data: str | Path | None, defaults: Mapping[str, Any]
+    cfg: CfgNode, data: DataFolders | None, defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return the keys that `--data` sets: the folder, and defaults for another folder's keys."""
+    """Return the keys that `--data` sets: the folders, and defaults for another folder's keys."""
     if data is None:
         return {}
-    settings: dict[str, Any] = {"DATASETS.DIR": data}
-    if cfg.DATASETS.DIR and not is_same_path(data, cfg.DATASETS.DIR):
-        settings |= {key: defaults[key] for key in DATASET_SPECIFIC_KEYS}
-    return settings
+    folders: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
+    if not folders:
+        raise UserError("`data` is an empty list. Give at least one folder.")
+    settings: dict[str, Any] = {}
+    if cfg.DATASETS.DIR and not is_same_path(folders[0], cfg.DATASETS.DIR):
+        settings = {key: defaults[key] for key in DATASET_SPECIFIC_KEYS}
+    return settings | {"DATASETS.DIR": folders[0], "DATASETS.EXTRA_DIRS": folders[1:]}
 
 
 def is_same_path(first: str | Path, second: str | Path) -> bool:

@@ -24,7 +24,7 @@ class Range(NamedTuple):
 RANGES = [
     Range("SEED", "below 2**32", lambda x: x < 2**32),
     Range(
-        "PIXEL_RANGE|LABELS|ANGLES|CONV_DIMS|PIXEL_MEAN|BOUNDARY_THRESH|IGNORE_VALUE",
+        "PIXEL_RANGE|LABELS|CATEGORIES|ANGLES|CONV_DIMS|PIXEL_MEAN|BOUNDARY_THRESH|IGNORE_VALUE",
         "finite",
         lambda x: True,
     ),
