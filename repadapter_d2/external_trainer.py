@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import build_detection_train_loader
-from detectron2.engine import HookBase, PeriodicCheckpointer
+from detectron2.engine import HookBase, PeriodicCheckpointer, hooks
 from detectron2.modeling import build_model
 from detectron2.utils import comm
 from fvcore.nn.precise_bn import get_bn_modules
@@ -102,15 +102,32 @@ class MergeHook(HookBase):
         period, folder = settings[0] if settings else (0, self.cfg.OUTPUT_DIR)
         self.period = period if self.period is None else self.period
         self.folder = Path(self.output or Path(folder, "merged"))
+        self.register_recalibration()
 
-    def after_step(self) -> None:
+    def register_recalibration(self) -> None:
+        """Recalibrate before the trainer saves or scores, so that both are of the merged model."""
+        recalibration = hooks.CallbackHook(after_step=lambda _: self.recalibrate_if_due())
+        recalibration.trainer = self.trainer
+        others = self.trainer._hooks
+        must_run_first = (hooks.IterationTimer, hooks.PreciseBN)
+        place = max(
+            (index + 1 for index, hook in enumerate(others) if isinstance(hook, must_run_first)),
+            default=0,
+        )
+        # A new list, since the trainer is iterating over this one.
+        self.trainer._hooks = [*others[:place], recalibration, *others[place:]]
+
+    def is_due(self) -> bool:
         step = self.trainer.iter + 1
-        if step != self.trainer.max_iter and not (self.period and step % self.period == 0):
-            return
-        if get_bn_modules(self.model):
+        return step == self.trainer.max_iter or bool(self.period and step % self.period == 0)
+
+    def recalibrate_if_due(self) -> None:
+        if self.is_due() and get_bn_modules(self.model):
             steps = self.cfg.TEST.PRECISE_BN.NUM_ITER if self.batches is None else self.batches
             recalibrate(self.model, self.training_batches(), steps)
-        if self.can_merge and comm.is_main_process():
+
+    def after_step(self) -> None:
+        if self.is_due() and self.can_merge and comm.is_main_process():
             try:
                 with preserve_global_state():
                     error = write_merged(self.model, self.cfg, self.folder, self.lazy_config)

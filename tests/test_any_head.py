@@ -116,6 +116,9 @@ def test_two_steps_to_a_strictly_loaded_stock_model(pointed, tmp_path, name):
     deployed.merge_from_file(str(tmp_path / "merged/config.yaml"))
     stock = build_model(deployed)
     stock.load_state_dict(load(tmp_path / "merged/model.pth")["model"], strict=True)
+    saved = load(tmp_path / "model_final.pth")["model"]
+    for key, merged in load(tmp_path / "merged/model.pth")["model"].items():
+        assert saved[key].equal(merged)
     image = torch.randint(255, (3, 64, 96)).float()
     with torch.no_grad():
         for actual, expected in zip(

@@ -33,7 +33,7 @@ merged, scenes = sys.argv[1:]
 cfg = get_cfg()
 cfg.merge_from_file(f"{merged}/config.yaml")
 model = build_model(cfg).eval()
-model.load_state_dict(torch.load(cfg.MODEL.WEIGHTS, weights_only=True)["model"], strict=True)
+model.load_state_dict(torch.load(f"{merged}/model.pth", weights_only=True)["model"], strict=True)
 labels = {"info": {}, **json.load(open(f"{scenes}/val.json"))}
 json.dump(labels, open("val.json", "w"))
 register_coco_instances("val", {}, "val.json", f"{scenes}/images")

@@ -1,7 +1,7 @@
 """What a weights file offers a new model."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor
 
+from ..modeling.merged_state_dict import UNMERGED_SUFFIX
 from ..utils.errors import UserError
 from ..utils.logs import logger
 from .origin import Preprocessing, read_origin
@@ -33,6 +34,13 @@ def find_weights(content: Any, path: str | Path, cfg: CfgNode) -> Weights:
     path = Path(path)
     tensors = dict(flatten(content))
     found = choose_trunk(tensors, path, cfg.MODEL.WEIGHTS_KEY)
+    merged = {
+        name: tensor
+        for name, tensor in found.tensors.items()
+        if name + UNMERGED_SUFFIX in found.tensors
+    }
+    if merged:  # An adapted ResNet that another trainer saved.
+        found = replace(found, tensors=merged)
     for name in found.tensors:
         if re.search(r"\.(tuned|lora|flow)\.", f"{name}."):
             raise UserError(

@@ -8,12 +8,16 @@ from torch import Tensor
 
 from ..config.defaults import stored_config
 from ..config.nodes import as_builtins
+from ..methods.base import CannotMerge
 from ..pretrained.reading import read_file
 from ..utils.errors import UserError
 from ..utils.files import save_to_bytes, write_atomically
+from .merging import merge_state_dict
 from .trained_model import TrainedModel
 
-FORMAT = 2
+#: From format 3 on, "model" holds the merged weights, which stock Detectron2 loads, and those that
+#: training goes on from are in "repadapter_run". Before, "model" held the latter.
+FORMAT = 3
 #: The fields that are saved under "repadapter_run" as they are. Format 1 lacks the last three.
 SAVED_FIELDS = (
     "calibrated",
@@ -51,9 +55,15 @@ class Checkpoint(TrainedModel):
     hooks: dict[str, Any] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
-        run = {"format": FORMAT, "config": as_builtins(self.cfg)}
+        """Write the checkpoint atomically."""
+        training_state = on_cpu(self.model)
+        try:
+            stock_state = merge_state_dict(training_state, self.cfg)
+        except CannotMerge:
+            stock_state = None  # Stock Detectron2 fails on this, and so runs no wrong model.
+        run = {"format": FORMAT, "config": as_builtins(self.cfg), "model": training_state}
         run |= {name: getattr(self, name) for name in SAVED_FIELDS}
-        content = {"model": self.model, "iteration": self.step - 1, **self.solver}
+        content = {"model": stock_state, "iteration": self.step - 1, **self.solver}
         write_atomically(path, save_to_bytes(on_cpu({**content, "repadapter_run": run})))
 
     @classmethod
@@ -67,7 +77,7 @@ class Checkpoint(TrainedModel):
         if run["format"] > FORMAT:
             raise UserError(f"{path} has format {run['format']}: upgrade repadapter_d2 to open it.")
         return cls(
-            model=content["model"],
+            model=run["model"] if run["format"] >= 3 else content["model"],
             cfg=stored_config(run["config"]),
             step=content["iteration"] + 1,
             solver={name: content[name] for name in ("optimizer", "scheduler", "scaler")},

@@ -128,6 +128,7 @@ def _merged_config(file: ModelFile) -> CfgNode:
     metadata = file.content["repadapter"]
     ours = {key: metadata[name] for name, key in OPTIONAL_METADATA.items() if name in metadata}
     ours["DATASETS.CLASSES"] = metadata["classes"]
+    ours["MODEL.WEIGHTS"] = str(file.path.absolute())
     ours["MODEL.BACKBONE.NAME"] = adapted_builder_name(builder)
     datasets = _dataset_keys_of(RunFolder(file.path.parent.parent))
     return stored_config({"DATASETS": datasets}, settings, ours, PLAIN_RESNET)

@@ -31,7 +31,7 @@ def write_merged_files(
     folder: Path, cfg: CfgNode, weights: bytes | memoryview, lazy_config: bool = False
 ) -> None:
     """Write `weights` as model.pth, with config.yaml and classes.json."""
-    config = yaml.safe_dump(stock_settings(cfg, folder / "model.pth"), default_flow_style=None)
+    config = yaml.safe_dump(stock_settings(cfg), default_flow_style=None)
     # A new folder appears whole. In an existing one, the weights change in one rename.
     target = folder if folder.exists() else folder.with_name(f".{folder.name}.partial")
     try:

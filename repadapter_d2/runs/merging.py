@@ -1,10 +1,11 @@
 """Express a trained model in stock Detectron2's terms: plain weights and stock config keys."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, get_cfg
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import build_resnet_backbone
 from torch import Tensor
 
 from ..config.defaults import default_values
@@ -23,6 +24,10 @@ OPTIONAL_METADATA = {
     "tile": "INPUT.TILE",
     "threshold": "TEST.THRESHOLD",
 }
+#: MODEL.WEIGHTS in merged/config.yaml. Detectron2 cannot name a file relative to its config. A path
+#: would lead a copy of the folder to another model's weights, and "" would run random ones. With
+#: this, Detectron2 fails with a message that says what to do.
+WEIGHTS_PLACEHOLDER = "<set MODEL.WEIGHTS to the model.pth beside config.yaml>"
 #: The keys that inference reads start with these.
 INFERENCE_PREFIXES = ("MODEL.", "INPUT.", "TEST.DETECTIONS_", "TEST.KEYPOINT_")
 
@@ -35,6 +40,34 @@ def merged_state(model: Any, cfg: CfgNode) -> dict[str, Tensor]:
         if not key.startswith(f"{path}.") and not key.endswith("num_batches_tracked"):
             state[key] = value
     return state
+
+
+def merge_state_dict(state: dict[str, Tensor], cfg: CfgNode) -> dict[str, Tensor]:
+    """Return the stock model's state dict for a trained one's, without building the detector.
+
+    Tensors that the merge leaves as they are stay the same objects, so a file holds them once.
+    """
+    first_key = "stem.conv1.weight"
+    prefix = next(key for key in state if key.endswith(first_key)).removesuffix(first_key)
+    resnet_state = {
+        key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)
+    }
+    method = build_method(cfg)
+    with torch.device("meta"):  # Takes no memory and draws no random numbers.
+        resnet = build_resnet_backbone(cfg, ShapeSpec(channels=len(cfg.MODEL.PIXEL_MEAN)))
+        method.adapt(resnet)
+    # Not strict, since only some versions of Detectron2 count a FrozenBN's batches.
+    resnet.load_state_dict(resnet_state, strict=False, assign=True)
+
+    stock_state = {
+        key: value
+        for key, value in state.items()
+        if not key.startswith(prefix) and not key.endswith("num_batches_tracked")
+    }
+    for name, merged in as_float32(method.merge(resnet)).items():
+        trained = resnet_state[name]
+        stock_state[prefix + name] = trained if torch.equal(merged, trained) else merged
+    return stock_state
 
 
 def merged_file_content(model: Any, cfg: CfgNode) -> dict[str, Any]:
@@ -72,7 +105,7 @@ def frozen_norm_overrides(cfg: CfgNode) -> dict[str, str]:
     }
 
 
-def stock_settings(cfg: CfgNode, weights: Path | str = "") -> dict[str, Any]:
+def stock_settings(cfg: CfgNode) -> dict[str, Any]:
     """Return the content of merged/config.yaml.
 
     It has only the stock keys that differ from Detectron2's defaults, so that every version of
@@ -81,7 +114,7 @@ def stock_settings(cfg: CfgNode, weights: Path | str = "") -> dict[str, Any]:
     builder = cfg.MODEL.BACKBONE.NAME
     overrides = frozen_norm_overrides(cfg) | {
         "MODEL.BACKBONE.NAME": STOCK_BUILDERS.get(builder, builder),
-        "MODEL.WEIGHTS": str(Path(weights).absolute()) if weights else "",
+        "MODEL.WEIGHTS": WEIGHTS_PLACEHOLDER,
         "MODEL.DEVICE": "cpu",
     }
     stock_defaults, our_keys = dict(flatten(as_builtins(get_cfg()))), default_values()

@@ -8,6 +8,7 @@ from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import build_model
 
 from repadapter_d2 import add_repadapter_config
+from repadapter_d2.modeling.merged_state_dict import keep_state_dict_unmerged
 
 from ..support import randomise_norms
 
@@ -98,6 +99,7 @@ def write_run(folder, data):
     cfg.DATASETS.DIR, cfg.OUTPUT_DIR = str(data), str(folder)
     cfg.MODEL.TRANSFER.REP_ADAPTER.FUSE = False
     model = randomise_norms(build_model(cfg)).eval()
+    keep_state_dict_unmerged(model)
     cfg.MODEL.TRANSFER.REP_ADAPTER.FUSE = True
     config = released_keys(yaml.safe_load(cfg.dump()), get_cfg())
     blocks = {name: m for name, m in model.named_modules() if hasattr(m, "tuned")}
