@@ -8,6 +8,7 @@ from PIL import Image
 
 #: The side of the grey thumbnail that is projected.
 THUMBNAIL_SIDE = 16
+MIN_PREVIEW_SIDE = 6 * THUMBNAIL_SIDE
 #: Too few to rebuild a picture from, so a model that stores them can be shared.
 PROJECTIONS = 32
 #: Runs store fingerprints, so a change to them needs a new format in runs/split.py.
@@ -26,25 +27,27 @@ def _projection_matrix() -> np.ndarray:
 PROJECTION_MATRIX = _projection_matrix()
 
 
-def fingerprint(
-    pixels: np.ndarray,
-    size: tuple[int, int],
-    box: tuple[float, float, float, float] | None = None,
-) -> bytes:
-    """Return the image's size and random projections of its thumbnail.
+def pixel_digest(preview: np.ndarray) -> bytes:
+    """Return a hash of the pixels that `read_preview` gave."""
+    return hashlib.sha1(preview.tobytes(), usedforsecurity=False).digest()
 
-    Args:
-        pixels: (H, W) or (H, W, C), of any depth, and perhaps reduced.
-        size: the full width and height.
-        box: the part of `pixels` that the image covers, if they are padded.
-    """
+
+def can_fingerprint(preview: np.ndarray, size: tuple[int, int]) -> bool:
+    """Return whether a preview will do for `fingerprint`: whole, or large and without padding."""
+    height, width = preview.shape[:2]
+    is_exact_eighth = (8 * width, 8 * height) == size
+    return (width, height) == size or (is_exact_eighth and min(width, height) >= MIN_PREVIEW_SIDE)
+
+
+def fingerprint(pixels: np.ndarray, size: tuple[int, int]) -> bytes:
+    """Return the image's full width and height, and random projections of its thumbnail."""
     if pixels.dtype == np.uint8:
         grey = Image.fromarray(pixels).convert("L").convert("F")
     else:
         values = finite_values(pixels)
         grey = Image.fromarray(values if values.ndim == 2 else values.mean(axis=2))
     side = (THUMBNAIL_SIDE, THUMBNAIL_SIDE)
-    thumbnail = np.asarray(grey.resize(side, Image.Resampling.BILINEAR, box), float).ravel()
+    thumbnail = np.asarray(grey.resize(side, Image.Resampling.BILINEAR), float).ravel()
     # Without the mean, which strong JPEG compression shifts in flat regions.
     thumbnail -= thumbnail.mean()
     if pixels.dtype != np.uint8:
