@@ -11,6 +11,7 @@ from repadapter_d2 import UserError
 from repadapter_d2.engine.solver import Solver
 from repadapter_d2.methods import METHODS, CannotMerge, build_method
 from repadapter_d2.methods.snf import Flow
+from repadapter_d2.modeling.merged_state_dict import keep_state_dict_unmerged
 
 from .support import assert_close, randomise_norms, tiny_config
 
@@ -39,6 +40,7 @@ class Setup:
         self.method, self.x = build_method(self.cfg), torch.randn(2, 3, 64, 64).double()
         self.pretrained = randomise_norms(self.stock())
         self.resnet = build_backbone(self.cfg, ShapeSpec(channels=3)).double()
+        keep_state_dict_unmerged(self.resnet)
         keys = self.resnet.load_state_dict(self.pretrained.state_dict(), strict=False)
         assert all("num_batches_tracked" in key for key in keys.missing_keys + keys.unexpected_keys)
         self.head = torch.nn.Conv2d(self.resnet.output_shape()["res5"].channels, 1, 1).double()

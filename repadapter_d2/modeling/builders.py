@@ -14,6 +14,7 @@ from ..methods import build_method
 from ..methods.base import conv_layers
 from ..utils.errors import UserError
 from ..utils.logs import logger
+from .merged_state_dict import register_merging_hooks
 
 STOCK_BUILDERS = {
     "build_repadapter_resnet_backbone": "build_resnet_backbone",
@@ -65,15 +66,21 @@ def adapt_resnet(resnet: ResNet, share: float = 0.5) -> ResNet:
         raise UserError(f"{type(unfit[0]).__name__} cannot be folded into a convolution. Use BN.")
     settings = {"MODEL.RESNETS.NORM": NORM_NAMES[type(layers[-1].norm)]}
     settings["MODEL.TRANSFER.REP_ADAPTER.SHARE"] = share
-    build_method(with_overrides(default_config(), settings)).adapt(resnet)
+    _adapt(resnet, with_overrides(default_config(), settings))
     return resnet
 
 
 def _build(stock_builder: str, cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
     check_resnet(cfg)
     backbone = BACKBONE_REGISTRY.get(stock_builder)(cfg, input_shape)
-    build_method(cfg).adapt(find_resnet(backbone)[1])
+    _adapt(find_resnet(backbone)[1], cfg)
     return backbone.to(memory_format=memory_format(cfg))
+
+
+def _adapt(resnet: ResNet, cfg: CfgNode) -> None:
+    method = build_method(cfg)
+    method.adapt(resnet)
+    register_merging_hooks(resnet, method)
 
 
 def memory_format(cfg: CfgNode) -> torch.memory_format:

@@ -17,6 +17,7 @@ from ..methods.base import conv_layers
 from ..utils.errors import UserError
 from .box_losses import QualityOutputLayers
 from .builders import find_resnet, memory_format
+from .merged_state_dict import keep_state_dict_unmerged
 from .roi_align import ROIAlign
 from .rpn_losses import QualityRPN
 from .sparse_conv import SparseGradientConv
@@ -51,6 +52,7 @@ def resolve_device(device: str | torch.device | None) -> str:
 
 def build_detector(cfg: CfgNode) -> Any:
     model = build_model(cfg)
+    keep_state_dict_unmerged(model)
     if cfg.MODEL.RPN.ANCHORS_PER_OBJECT and type(getattr(model, "proposal_generator", None)) is RPN:
         model.proposal_generator = QualityRPN(cfg, model.backbone.output_shape()).to(model.device)
     model.to(memory_format=memory_format(cfg))
