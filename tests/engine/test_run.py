@@ -131,7 +131,7 @@ def test_resume_reports_a_new_recipe_and_scores_the_best_again(moved, trained, c
     rescored = Checkpoint.load(folder / "model_best.pth").score
     assert rescored == summary(folder)["best"]["AP"] < 99
     assert rescored >= summary(trained)["best"]["AP"] - 0.05
-    before, after = (load(run / "model_final.pth")["model"] for run in (trained, folder))
+    before, after = (Checkpoint.load(run / "model_final.pth").model for run in (trained, folder))
     assert all(
         torch.allclose(v, after[k], rtol=0, atol=1e-20)
         for k, v in before.items()
