@@ -17,10 +17,10 @@ demo: env
 	$(PYTHON) -m repadapter_d2 demo
 
 test: env
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -rs --numprocesses 2 --dist worksteal
 
 test-quick: env
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --numprocesses 2 --dist worksteal -m "not slow"
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -rs --numprocesses 2 --dist worksteal -m "not slow"
 
 lint: env
 	$(PYTHON) -m ruff check .

@@ -14,6 +14,7 @@ dependencies:
   - numpy<2.4  # cityscapesscripts calls np.in1d
   - onnx
   - onnxruntime=*=*cpu  # PyPI's build, if imported first, breaks this PyTorch's import
+  - biome  # Lints the report's script and style
   - pip
   - pip:
       - cityscapesscripts

@@ -8,6 +8,7 @@ setup(
     package_data={
         "repadapter_d2.configs": ["*.yaml", "*/*.yaml"],
         "repadapter_d2.evaluation": ["*.html"],
+        "repadapter_d2.evaluation.report": ["*.html", "*.css", "*.js"],
     },
     include_package_data=False,
 )
