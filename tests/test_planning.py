@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 
 import repadapter_d2
 from repadapter_d2.config.load import read_user_config
+from repadapter_d2.data.mapper import Mapper
 from repadapter_d2.engine import load_config
 from repadapter_d2.engine.trainer import Trainer
 from repadapter_d2.planner.plan import plan_new_run
@@ -22,15 +23,15 @@ from repadapter_d2.runs import load as model_loading
 from .support import CONFIG, NARROW, load, zoo_file
 
 
-def write_set(root, size=(640, 480), box=(48, 48), count=3, outline=None, images=4):
+def write_set(root, size=(640, 480), box=(48, 48), count=3, outline=None, images=4, name="a"):
     """Grey images with `count` objects each."""
     root.mkdir(exist_ok=True)
     for split in ("train", "val"):
         entries, objects = [], []
         for number in range(images if split == "train" else 2):
-            name = f"{split}{number}.png"
-            Image.new("L", size, number + 100 * (split == "val")).save(root / name)
-            entries.append({"id": number, "file_name": name, "width": size[0], "height": size[1]})
+            file = f"{split}{number}.png"
+            Image.new("L", size, number + 100 * (split == "val")).save(root / file)
+            entries.append({"id": number, "file_name": file, "width": size[0], "height": size[1]})
             for index in range(count):
                 x, y, (w, h) = index % 20, index // 20, box
                 corners = [x, y, x + w, y, x + w, y + h, x, y + h]
@@ -41,7 +42,7 @@ def write_set(root, size=(640, 480), box=(48, 48), count=3, outline=None, images
         content = {
             "images": entries,
             "annotations": objects,
-            "categories": [{"id": 1, "name": "a"}],
+            "categories": [{"id": 1, "name": name}],
         }
         (root / f"{split}.json").write_text(json.dumps(content))
     return root
@@ -188,6 +189,47 @@ def test_images_are_rotated_only_if_every_class_looks_the_same_rotated(
     keys = planned(draw_set(tmp_path, shapes, images)).cfg.INPUT
     assert (turns, turns) == (keys.VERTICAL_FLIP, keys.QUARTER_TURNS)
     assert not planned(tmp_path, {"INPUT.VERTICAL_FLIP": False}).cfg.INPUT.VERTICAL_FLIP
+
+
+@pytest.mark.parametrize("config", [None, CONFIG, load_config(CONFIG)])
+def test_a_class_that_a_mirror_spoils_turns_the_flip_off(tmp_path, config, caplog):
+    caplog.set_level("INFO", "repadapter_d2")
+    data = write_set(tmp_path, outline=3, name="turn left")
+    assert planned(data, config=config).cfg.INPUT.RANDOM_FLIP == "none"
+    assert "'turn left' is no longer itself in a mirror" in caplog.text
+    asked = planned(data, {"INPUT.RANDOM_FLIP": "horizontal"}, config=config)
+    assert asked.cfg.INPUT.RANDOM_FLIP == "horizontal"
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "has_tiles"),
+    [
+        ((4000, 200), {}, True),
+        ((200, 4000), {"INPUT.TILE": 0}, False),
+        ((900, 100), {}, False),
+        ((900, 100), {"INPUT.MAX_SIZE_TEST": 450}, False),
+    ],
+)
+def test_the_model_gets_the_size_that_the_plan_prints(tmp_path, caplog, size, options, has_tiles):
+    caplog.set_level("INFO", "repadapter_d2")
+    cfg = planned(write_set(tmp_path, size, (30, 30)), options).cfg
+    assert bool(cfg.INPUT.TILE) is has_tiles
+    shape = (cfg.INPUT.TILE,) * 2 if has_tiles else size[::-1]
+    image = Mapper(cfg, False).from_pixels(np.zeros((*shape, 3), np.uint8), {})["image"]
+    short_side = min(image.shape[1:])
+    object_size = 30 * short_side / min(shape)
+    assert f"{short_side} px on the short side" in caplog.text
+    assert f"objects are under {object_size:.0f} px" in caplog.text
+
+
+def test_a_few_large_images_among_small_ones_get_tiles(tmp_path):
+    write_set(tmp_path, (300, 300), (20, 20))
+    labels = json.loads((tmp_path / "train.json").read_text())
+    labels["images"][0] |= {"width": 4000, "height": 3000}
+    Image.new("L", (4000, 3000)).save(tmp_path / "train0.png")
+    (tmp_path / "train.json").write_text(json.dumps(labels))
+    keys = planned(tmp_path).cfg.INPUT
+    assert (keys.TILE, keys.MIN_SIZE_TEST) == (320, 320)
 
 
 def test_what_the_user_sets_wins(tmp_path):

@@ -140,11 +140,12 @@ class ConfigBuilder:
 
 
 def settings_of_node(cfg: CfgNode, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a config's keys, less the device and preprocessing while they hold their defaults."""
+    """Return a config's keys, less those that the planner chooses and that hold their default."""
+    planned_keys = (*UNSET_BY_DEFAULT, "INPUT.RANDOM_FLIP")
     return {
         key: value
         for key, value in flatten(cfg.clone())
-        if key not in UNSET_BY_DEFAULT or value != defaults[key]
+        if key not in planned_keys or value != defaults[key]
     }
 
 

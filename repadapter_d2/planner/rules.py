@@ -16,6 +16,7 @@ from ..config.load import load_config
 from ..config.nodes import flatten, get_key, set_key
 from ..config.values import UNSET_BY_DEFAULT
 from ..data.mapper import Mapper
+from ..data.mirroring import mirrored_classes, unmirrorable_classes
 from ..data.samples import Record
 from ..pretrained.weights import Weights, depth
 from ..utils.logs import logger
@@ -45,6 +46,10 @@ GOOD_OBJECT_SIZE, MIN_OBJECT_SIZE = 36, 18
 #: Smaller on tiles, where each pixel costs time at every prediction.
 TILED_OBJECT_SIZE = 24
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 128, 800
+#: Tiles are considered if images with a longer side than this hold this fraction of the objects.
+LARGE_IMAGE_SIDE, TILED_FRACTION = 1000, 0.1
+#: A large image that is longer than this many times its width is a panorama, which gets tiles.
+MAX_ELONGATION = 3
 #: A larger image size pays only with more steps: about this many for each pixel of the short side.
 STEPS_PER_PIXEL = 5
 #: From this many epochs on, a model would overfit without scale and colour jitter.
@@ -164,21 +169,31 @@ class Rules:
 
     def choose_tile(self, data: DatasetStatistics) -> None:
         """Use tiles if large images would have to shrink until their small objects are lost."""
-        size_in_whole_image = data.small_object * MAX_IMAGE_SIZE
-        is_large = data.short_side > 1.25 * MAX_IMAGE_SIZE
         if "INPUT.TILE" in self.overridden_keys:
             return
-        if not is_large or size_in_whole_image >= MIN_OBJECT_SIZE:
+        # Each object is judged in its own image, as a set may mix small and large ones.
+        short_sides, long_sides = data.image_sides.T
+        is_panorama = (long_sides > LARGE_IMAGE_SIDE) & (long_sides > MAX_ELONGATION * short_sides)
+        is_in_large_image = short_sides > LARGE_IMAGE_SIDE
+        if data.weights[is_panorama].sum() >= TILED_FRACTION * data.weights.sum():
+            tiled = data.select(is_panorama | is_in_large_image)
+            cause = f"images are over {MAX_ELONGATION} times as long as they are wide"
+        elif data.weights[is_in_large_image].sum() >= TILED_FRACTION * data.weights.sum():
+            tiled = data.select(is_in_large_image)
+            size_in_whole_image = tiled.small_object * MAX_IMAGE_SIZE
+            if size_in_whole_image >= MIN_OBJECT_SIZE:
+                return
+            cause = (
+                f"a quarter of the objects in the large images would be under "
+                f"{size_in_whole_image:.0f} px in a whole image at {MAX_IMAGE_SIZE} px"
+            )
+        else:
             return
         # A tile is shrunk until its small objects have TILED_OBJECT_SIZE, but never enlarged.
         input_size = 320 if self.cfg.MODEL.DEVICE == "cpu" else MAX_IMAGE_SIZE
-        small, large = (data.object_size(quantile) * data.short_side for quantile in (0.25, 0.75))
+        small, large = tiled.object_pixels(0.25), tiled.object_pixels(0.75)
         side = 32 * round(max(input_size * max(1, small / TILED_OBJECT_SIZE), 4 * large) / 32)
-        reason = (
-            f"{side} px, as a quarter of the objects would be under {size_in_whole_image:.0f} px "
-            f"in a whole image at {MAX_IMAGE_SIZE} px"
-        )
-        self.set_defaults({"INPUT.TILE": side}, "Tiles", reason)
+        self.set_defaults({"INPUT.TILE": side}, "Tiles", f"{side} px, as {cause}")
 
     def choose_detection_limits(self, max_objects: int) -> None:
         """Raise the numbers of proposals and detections to suit the most crowded image."""
@@ -193,8 +208,24 @@ class Rules:
         )
         self.set_defaults(limits, "Limits", reason)
 
+    def choose_flip(self) -> None:
+        """Turn the flip off if it would teach a wrong class, or say which classes it swaps."""
+        classes = self.cfg.DATASETS.CLASSES
+        if self.cfg.INPUT.RANDOM_FLIP == "none":
+            return
+        pairs = enumerate(mirrored_classes(classes))
+        swaps = [f"{classes[one]!r} with {classes[other]!r}" for one, other in pairs if one < other]
+        if names := unmirrorable_classes(classes):
+            reason = f"none, as {names[0]!r} is no longer itself in a mirror"
+            self.set_defaults({"INPUT.RANDOM_FLIP": "none"}, "Flip", reason)
+        elif swaps:
+            self.reasons["Flip"] = f"a mirrored image swaps {', '.join(swaps)}"
+
     def choose_rotations(self, records: list[Record]) -> None:
         """Add vertical flips and 90° rotations if every class looks the same when rotated."""
+        classes = self.cfg.DATASETS.CLASSES
+        if unmirrorable_classes(classes) or mirrored_classes(classes) != list(range(len(classes))):
+            return
         if looks_rotation_invariant(records, Mapper(self.cfg, False).read):
             self.set_defaults(
                 {"INPUT.VERTICAL_FLIP": True, "INPUT.QUARTER_TURNS": True},
@@ -236,22 +267,26 @@ class Rules:
         return size_for(MIN_OBJECT_SIZE), size_for(good_object_size)
 
     def _set_size_and_anchors(self, data: DatasetStatistics, size: int) -> None:
-        small_object = data.small_object * size
-        self.set_defaults(
-            {"INPUT.MIN_SIZE_TRAIN": (size,), "INPUT.MIN_SIZE_TEST": size},
-            "Size",
-            f"{size} px on the short side, at which a quarter of the objects are under "
-            f"{small_object:.0f} px",
-        )
+        sizes = {"INPUT.MIN_SIZE_TRAIN": (size,), "INPUT.MIN_SIZE_TEST": size}
+        self.set_defaults(sizes)
         for min_key, max_key in SIZE_KEYS.items():
             short_side = largest_size(get_key(self.cfg, min_key)) or size
-            self.set_defaults({max_key: 32 * math.ceil(short_side * min(data.elongation, 3) / 32)})
+            self.set_defaults({max_key: 32 * math.ceil(short_side * data.elongation / 32)})
+
+        # The limit on the long side can leave less than `size`, and the plan says what is left.
+        short_side, resized = data.resized(size, self.cfg.INPUT.MAX_SIZE_TEST)
+        small_object = resized.small_object * size
+        reason = (
+            f"{short_side:.0f} px on the short side, at which a quarter of the objects are under "
+            f"{small_object:.0f} px"
+        )
+        self.set_defaults(sizes, "Size", reason)
 
         if self.has_pretrained_heads:
             self.reasons["Anchors"] = "as the weights were trained with"
             return
         smallest = float(np.clip(small_object / 2, 12, 32))
-        largest = max(16 * smallest, data.object_size(0.98) * size)
+        largest = max(16 * smallest, resized.object_size(0.98) * size)
         sides = np.geomspace(smallest, largest, 5).round().astype(int)
         ratios = [0.5, 1.0, 2.0]
         if data.aspect_ratio(0.1) < 1 / 3:

@@ -1,7 +1,7 @@
 """The statistics of a training set that the planning rules use."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from detectron2.structures import BoxMode
@@ -25,6 +25,8 @@ class DatasetStatistics:
     aspect_ratios: np.ndarray
     #: For each object: a weight that makes every class count the same, as in AP.
     weights: np.ndarray
+    #: For each object: the short and the long side of its image, in pixels.
+    image_sides: np.ndarray
 
     @classmethod
     def of(cls, records: list[Record], tile: int = 0) -> "DatasetStatistics":
@@ -42,18 +44,36 @@ class DatasetStatistics:
         weights = np.array([1 / max(counts[each["category_id"]], 10) for _, each in objects])
         if tile:
             crops = sum(max(1, record["width"] * record["height"] // tile**2) for record in records)
-            return cls(crops, tile, 1.0, pixel_sizes / tile, aspect_ratios, weights)
+            sides = np.full((len(objects), 2), tile)
+            return cls(crops, tile, 1.0, pixel_sizes / tile, aspect_ratios, weights, sides)
 
         short_sides, long_sides = np.sort([(x["width"], x["height"]) for x in records], axis=1).T
-        own_short_sides = [min(record["width"], record["height"]) for record, _ in objects]
+        image_sides = np.sort([(x["width"], x["height"]) for x, _ in objects], axis=1)
         return cls(
             images=len(records),
             short_side=float(np.median(short_sides)),
             elongation=float(np.quantile(long_sides / short_sides, 0.95)),
-            sizes=pixel_sizes / own_short_sides,
+            sizes=pixel_sizes / image_sides[:, 0],
             aspect_ratios=aspect_ratios,
             weights=weights,
+            image_sides=image_sides,
         )
+
+    def select(self, objects: np.ndarray) -> "DatasetStatistics":
+        """Return the statistics with only the objects for which the mask is True."""
+        return replace(
+            self,
+            sizes=self.sizes[objects],
+            aspect_ratios=self.aspect_ratios[objects],
+            weights=self.weights[objects],
+            image_sides=self.image_sides[objects],
+        )
+
+    def resized(self, size: int, max_size: int) -> tuple[float, "DatasetStatistics"]:
+        """Return the median short side after a resize, and the objects as fractions of `size`."""
+        short_sides, long_sides = self.image_sides.T
+        kept = np.minimum(1, max_size / size * short_sides / long_sides)
+        return float(np.median(kept)) * size, replace(self, sizes=self.sizes * kept)
 
     @property
     def small_object(self) -> float:
@@ -62,6 +82,10 @@ class DatasetStatistics:
 
     def object_size(self, quantile: float) -> float:
         return self._weighted_quantile(self.sizes, quantile)
+
+    def object_pixels(self, quantile: float) -> float:
+        """Return a quantile of the objects' sizes in their images' own pixels."""
+        return self._weighted_quantile(self.sizes * self.image_sides[:, 0], quantile)
 
     def aspect_ratio(self, quantile: float) -> float:
         return self._weighted_quantile(self.aspect_ratios, quantile)
