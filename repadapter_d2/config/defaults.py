@@ -93,6 +93,9 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.INPUT.VERTICAL_FLIP = False
     cfg.INPUT.QUARTER_TURNS = False
 
+    # Memory for decoded training images, for each device's loader workers together. 0: no cache.
+    cfg.DATALOADER.CACHE_MB = 512
+
     solver = cfg.SOLVER
     # "SGD", "AdamW", or "Muon" for the hidden kernels outside the ResNet and AdamW for the rest.
     solver.OPTIMIZER = "SGD"

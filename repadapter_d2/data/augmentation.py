@@ -5,67 +5,105 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
+from PIL import Image
+
+#: How much red, green and blue add to a pixel's brightness (ITU-R BT.601).
+LUMA = np.array([0.299, 0.587, 0.114])
 
 
-def with_our_keys(stock: list[Any], keys: CfgNode) -> list[Any]:
-    """`stock` is what Detectron2 builds from the same INPUT keys."""
-    ours = list(stock)
-    if (scale := keys.SCALE_JITTER) and min(keys.MIN_SIZE_TRAIN):
-        sizes = min(keys.MIN_SIZE_TRAIN) * (1 - scale), max(keys.MIN_SIZE_TRAIN) * (1 + scale)
-        resize = RandomSize(*sizes, round(keys.MAX_SIZE_TRAIN * (1 + scale)))
-        ours = [resize if isinstance(each, T.ResizeShortestEdge) else each for each in ours]
+def add_our_augmentations(stock: list[Any], keys: CfgNode) -> list[Any]:
+    """Return Detectron2's training augmentations, with those that our INPUT `keys` ask for."""
+    augmentations: list[Any] = []
+    for augmentation in stock:
+        if not isinstance(augmentation, T.ResizeShortestEdge):
+            augmentations.append(augmentation)
+            continue
+        if keys.SCALE_JITTER and min(keys.MIN_SIZE_TRAIN):
+            down, up = 1 - keys.SCALE_JITTER, 1 + keys.SCALE_JITTER
+            sizes = min(keys.MIN_SIZE_TRAIN) * down, max(keys.MIN_SIZE_TRAIN) * up
+            augmentation = RandomSize(*sizes, round(keys.MAX_SIZE_TRAIN * up))
+        augmentations.append(augmentation)
+        # Before the flips, whose reversed arrays are slow to read.
+        if keys.COLOR_JITTER:
+            augmentations.append(ColorJitter(keys.COLOR_JITTER))
     if keys.VERTICAL_FLIP:
-        ours.append(RandomUpsideDown())
+        augmentations.append(RandomVerticalFlip())
     if keys.QUARTER_TURNS:
-        ours.append(RandomQuarterTurns())
-    if colour := keys.COLOR_JITTER:
-        kinds = (T.RandomBrightness, T.RandomContrast, T.RandomSaturation)
-        ours += [kind(1 - colour, 1 + colour) for kind in kinds]
-    return ours
+        augmentations.append(RandomRotate90())
+    return augmentations
 
 
-class Reshaping(T.Augmentation):
-    """Changes an image's shape. A batch is padded to its largest, so its images share one draw."""
+class ColorJitter(T.Augmentation):
+    """Varies an RGB image's brightness, contrast and saturation by up to `strength`."""
 
-    shared: float | None = None
-
-    def draw(self) -> float:
-        return np.random.rand() if self.shared is None else self.shared
-
-
-class RandomSize(Reshaping):
-    def __init__(self, least: float, most: float, longest: int) -> None:
-        self.least, self.most, self.longest = least, most, longest
+    def __init__(self, strength: float) -> None:
+        self.strength = strength
 
     def get_transform(self, image: np.ndarray) -> T.Transform:
-        size = max(8, round(self.least + self.draw() * (self.most - self.least)))
-        return T.ResizeShortestEdge([size], self.longest, "choice").get_transform(image)
+        brightness, contrast, saturation = 1 + self.strength * np.random.uniform(-1, 1, 3)
+        mixing = brightness * contrast * (saturation * np.eye(3) + (1 - saturation) * LUMA)
+        offset = (1 - contrast) * brightness * image[::4].mean()
+        matrix = tuple(np.column_stack([mixing, np.full(3, offset)]).ravel())
+        return T.ColorTransform(lambda rgb: np.asarray(Image.fromarray(rgb).convert("RGB", matrix)))
 
 
-class QuarterTurns(T.Transform):
-    """Counter-clockwise. Detectron2's rotation needs OpenCV, and resamples."""
+class ToBGR(T.Augmentation):
+    """Reverses the channels, with no copy."""
 
-    def __init__(self, turns: int, height: int, width: int) -> None:
-        self.turns, self.height, self.width = turns, height, width
+    def get_transform(self, image: np.ndarray) -> T.Transform:
+        return T.ColorTransform(lambda rgb: rgb[:, :, ::-1])
+
+
+class ShapeAugmentation(T.Augmentation):
+    """Changes an image's shape. A batch is padded to its largest, so its images share one draw."""
+
+    #: From 0 to 1. The mapper sets it for each batch.
+    batch_draw: float | None = None
+
+    def draw(self) -> float:
+        return np.random.rand() if self.batch_draw is None else self.batch_draw
+
+
+class RandomSize(ShapeAugmentation):
+    """Resizes the short side to a size in a range, with the long side at most `max_size`."""
+
+    def __init__(self, smallest: float, largest: float, max_size: int) -> None:
+        self.smallest, self.largest, self.max_size = smallest, largest, max_size
+
+    def get_transform(self, image: np.ndarray) -> T.Transform:
+        size = max(8, round(self.smallest + self.draw() * (self.largest - self.smallest)))
+        return T.ResizeShortestEdge([size], self.max_size, "choice").get_transform(image)
+
+
+class Rotate90(T.Transform):
+    """Rotates by 90° counter-clockwise, `times` times. Detectron2's needs OpenCV, and resamples."""
+
+    def __init__(self, times: int, height: int, width: int) -> None:
+        self.times, self.height, self.width = times, height, width
 
     def apply_image(self, image: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(np.rot90(image, self.turns))
+        return np.rot90(image, self.times)
 
     def apply_coords(self, coords: np.ndarray) -> np.ndarray:
         height, width = self.height, self.width
-        for _ in range(self.turns):
+        for _ in range(self.times):
             coords = np.stack([coords[:, 1], width - coords[:, 0]], axis=1)
             height, width = width, height
         return coords
 
 
-class RandomQuarterTurns(Reshaping):
+class RandomRotate90(ShapeAugmentation):
+    """Rotates by a random multiple of 90°. A batch's images lie on their sides all or none."""
+
     def get_transform(self, image: np.ndarray) -> T.Transform:
-        return QuarterTurns((self.draw() < 0.5) + 2 * np.random.randint(2), *image.shape[:2])
+        is_sideways = self.draw() < 0.5
+        return Rotate90(int(is_sideways) + 2 * np.random.randint(2), *image.shape[:2])
 
 
-class RandomUpsideDown(T.Augmentation):
+class RandomVerticalFlip(T.Augmentation):
+    """Flips half of the images upside down."""
+
     def get_transform(self, image: np.ndarray) -> T.Transform:
-        # A half turn and a mirror, since Detectron2 swaps left and right keypoints only for that.
-        flip = [QuarterTurns(2, *image.shape[:2]), T.HFlipTransform(image.shape[1])]
+        # As 180° and a horizontal flip, the only one for which Detectron2 swaps paired keypoints.
+        flip = [Rotate90(2, *image.shape[:2]), T.HFlipTransform(image.shape[1])]
         return T.TransformList(flip if np.random.rand() < 0.5 else [T.NoOpTransform()])

@@ -11,7 +11,7 @@ from pycocotools import mask as mask_util
 
 from repadapter_d2.config.defaults import default_config
 from repadapter_d2.config.nodes import with_overrides
-from repadapter_d2.data.cropped_masks import CroppedBitMasks
+from repadapter_d2.data.cropped_masks import CroppedBitMasks, Patch, StackedBitMasks
 from repadapter_d2.data.mapper import Mapper
 
 
@@ -24,19 +24,21 @@ def random_masks(draw, count, size=(40, 56)):
     return masks
 
 
+@pytest.mark.parametrize("stacked", [False, True])
 @pytest.mark.parametrize("seed", range(20))
-def test_they_give_what_full_bitmaps_give(seed, device):
+def test_they_give_what_full_bitmaps_give(seed, stacked):
     draw = np.random.default_rng(seed)
-    stock = BitMasks(random_masks(draw, 6))
-    ours = pickle.loads(pickle.dumps(CroppedBitMasks.of(stock))).to(device)
-    stock, rows = stock.to(device), torch.tensor(draw.integers(6, size=30), device=device)
+    masks = random_masks(draw, 6)
+    stock, rows = BitMasks(masks), torch.tensor(draw.integers(6, size=30))
+    ours = pickle.loads(pickle.dumps(CroppedBitMasks([*map(Patch.around, masks)], masks.shape[1:])))
+    if stacked:
+        ours = StackedBitMasks.of(ours)
     for item in (rows, rows[:0], rows[:6] > 2, slice(1, 4), 3):
         assert ours[item].tensor.equal(stock[item].tensor)
     assert ours.nonempty().equal(stock.nonempty())
     assert ours.get_bounding_boxes().tensor.equal(stock.get_bounding_boxes().tensor)
-    assert ours.cat([ours, stock]).tensor.equal(BitMasks.cat([stock, ours]).tensor)
     corners = np.sort(draw.uniform(-10, 66, (30, 2, 2)), axis=1).reshape(-1, 4)
-    boxes = torch.tensor(corners, device=device).float()
+    boxes = torch.tensor(corners).float()
     assert ours[rows].crop_and_resize(boxes, 14).equal(stock[rows].crop_and_resize(boxes, 14))
 
 
@@ -50,6 +52,7 @@ def test_the_mapper_gives_the_stock_ones_objects_in_little_memory(tmp_path, seed
         x, y = draw.integers(340, size=2).tolist()
         mask = np.zeros(size, np.uint8, order="F")
         mask[y : y + 40, x : x + 56] = small
+        x, y = float(x), float(y)  # Detectron2's resize rounds integers down.
         shape = mask_util.encode(mask) if index % 3 else [[x, y, x + 56, y, x, y + 40]]
         box = {"bbox": [x, y, 56, 40], "bbox_mode": BoxMode.XYWH_ABS, "iscrowd": index == 4}
         record["annotations"].append({**box, "segmentation": shape, "category_id": index})

@@ -1,0 +1,34 @@
+"""Read pixels of a COCO run-length (RLE) mask without decoding the whole of it."""
+
+from typing import Any
+
+import numpy as np
+
+
+def decompress_runs(counts: str) -> list[int]:
+    """Return the run lengths in COCO's compressed text. Raise a ValueError if it is not valid.
+
+    Each number is a series of signed 5-bit groups. From the fourth on, it is the difference from
+    the run two places earlier.
+    """
+    runs: list[int] = []
+    value = shift = 0
+    for character in counts:
+        bits = ord(character) - ord("0")
+        if not 0 <= bits < 64 or shift > 30:
+            raise ValueError
+        value |= (bits & 0b11111) << shift
+        shift += 5
+        if not bits & 0b100000:
+            value -= (1 << shift) if bits & 0b10000 else 0
+            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            value = shift = 0
+    return runs
+
+
+def mask_at(rle: dict[str, Any], positions: np.ndarray) -> np.ndarray:
+    """Return a compressed mask's values at `positions`, each `x * height + y`, or -1 for False."""
+    counts = rle["counts"]
+    run_ends = np.cumsum(decompress_runs(counts if isinstance(counts, str) else counts.decode()))
+    # Runs alternate, and the first is background.
+    return (run_ends.searchsorted(positions, side="right") & 1).astype(bool)
