@@ -98,6 +98,7 @@ def plan_new_run(
 
         budget = TimeBudget(cfg, user.minutes, started, time_a_draft)
 
+    rules.choose_flip()
     if auto_config:
         rules.choose_stages(weights)
         rules.choose_tile(DatasetStatistics.of(records))
