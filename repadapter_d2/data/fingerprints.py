@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
+DIGEST_BYTES = 20
 #: The side of the grey thumbnail that is projected.
 THUMBNAIL_SIDE = 16
 MIN_PREVIEW_SIDE = 6 * THUMBNAIL_SIDE

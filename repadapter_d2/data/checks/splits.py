@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...utils.errors import UserError
 from ..formats.detect import READERS
 from ..images import IMAGE_SUFFIXES
 from ..masks import is_rectangle
@@ -12,7 +13,7 @@ from ..samples import Sample, Source, Split
 from .box_format import check_box_format
 from .classes import own_ids, settle_classes, warn_of_classes
 from .decoding import check_images
-from .holdout import Holdout
+from .holdout import Holdout, without
 from .keypoints import settle_keypoints
 from .objects import check_objects
 
@@ -95,7 +96,11 @@ def check_own_data(
             problems.warn("Images both trained on and scored, inflating AP", where)
     if "val" not in splits:
         total = len(splits["train"])
-        splits["train"], splits["val"] = holdout.divide(splits["train"])
+        splits["val"] = holdout.draw(splits["train"], max(1, holdout.size(total)))
+        if not splits["val"]:
+            file = sources["train"].labels
+            raise UserError(f"{file}: to hold out a validation split, label two images.")
+        splits["train"] = without(splits["train"], splits["val"])
         checked.class_ids["val"] = checked.class_ids["train"]
         problems.warn(
             "No validation split",
