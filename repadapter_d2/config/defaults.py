@@ -14,6 +14,8 @@ PREPROCESSING_KEYS = {
     "stride_in_1x1": "MODEL.RESNETS.STRIDE_IN_1X1",
 }
 
+DEFAULT_IGNORED_CLASSES = ("DontCare", "ignore")
+
 
 def add_keys(cfg: CfgNode) -> None:
     """Add the keys, and make the paper's choices the defaults of two stock ones."""
@@ -89,6 +91,8 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.INPUT.TILE = 0
     # The lowest confidence that `predict` keeps. 0: the one with the best F1 in validation.
     cfg.TEST.THRESHOLD = 0.0
+    # Drop a detection that a better one of another class overlaps by more than this IoU. 0: never.
+    cfg.TEST.CROSS_CLASS_NMS = 0.0
     # Random vertical flips and 90° rotations, for images such as microscopy and aerial ones.
     cfg.INPUT.VERTICAL_FLIP = False
     cfg.INPUT.QUARTER_TURNS = False
@@ -134,6 +138,13 @@ def add_keys(cfg: CfgNode) -> None:
     data.CAREFUL_HOLDOUT = True
     # Take 'iscrowd' regions as ordinary objects. Some tools flag every brush mask.
     data.CROWDS_AS_OBJECTS = False
+    # Objects of these classes are regions to ignore: not learned, nor counted in scores.
+    data.IGNORED_CLASSES = list(DEFAULT_IGNORED_CLASSES)
+    # A YOLO or PNG-mask image with no label file is "background", or one to "skip". "": skip it
+    # among masks; in YOLO it is background, but a split with over a fifth of them is refused.
+    data.UNLABELLED_IMAGES = ""
+    # What the values of PNG masks number: "instances" or "classes". "": tell from the masks.
+    data.MASK_VALUES = ""
     # The split of DIR that is scored: "val" or "test", or in `evaluate` also "train".
     data.EVAL_SPLIT = "val"
     # Class names in the order of the model's outputs. Filled from the data.
@@ -165,6 +176,7 @@ def stored_config(*settings: dict[str, Any]) -> CfgNode:
     """
     cfg = default_config()
     cfg.DATASETS.CAREFUL_HOLDOUT = False  # A run from before this key keeps its split.
+    cfg.DATASETS.UNLABELLED_IMAGES = "background"  # And its images.
     defaults = dict(flatten(cfg))
     for each in settings:
         for key, value in flatten(each):

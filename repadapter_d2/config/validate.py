@@ -41,7 +41,7 @@ RANGES = [
     Range("REPEAT_THRESHOLD", "0 or more", lambda x: x >= 0),
     Range("MAX_SIZE_(TRAIN|TEST)", "8 or more", lambda x: x >= 8),
     Range(
-        "SCORE_THRESH_TEST|THRESHOLD|MOMENTUM|OFFSET|JITTER",
+        "SCORE_THRESH_TEST|THRESHOLD|CROSS_CLASS_NMS|MOMENTUM|OFFSET|JITTER",
         "0 or more and below 1",
         lambda x: 0 <= x < 1,
     ),
