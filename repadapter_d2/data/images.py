@@ -1,149 +1,199 @@
-"""The one place where an image is read: for checking, training, scoring and predicting."""
+"""The one place where an image is read: for checking, training, scoring and predicting.
 
-import re
-import sys
-import warnings
-from collections.abc import Callable, Sequence
+An exported infer.py holds a copy of this module and of those that it imports. So they import only
+NumPy and Pillow, and any other decoder once a file needs it.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
-from tqdm.contrib.concurrent import thread_map
+from PIL import ExifTags, Image
 
 from ..utils.errors import UserError
-from ..utils.progress import ProgressBar
+from .bands import is_opacity, pick_bands
 from .bit_depth import to_8_bits
+from .image_limits import MAX_PIXELS, check_size, import_decoder
+from .jpeg import restore_jpeg_end
+from .tiff import TIFF_SIGNATURES, decode_tiff
 
-# Just under the size at which Pillow refuses to open an image.
-MAX_PIXELS = 175_000_000
-# Raster formats only: Pillow hands some others, such as EPS, to an interpreter.
-FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+#: Raster formats only: Pillow hands some others, such as EPS, to an interpreter.
+PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
+HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".jpe",
-    ".png",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".gif",
-    ".ppm",
-    ".pgm",
-    ".pnm",
+    *(".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
+    *(".ppm", ".pgm", ".pnm", ".avif", ".jp2", ".j2k", ".jpf", ".jpx", ".heic", ".heif"),
 )
-#: The EXIF orientations that swap width and height.
-SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 Picture = str | Path | np.ndarray | Image.Image
-Result = TypeVar("Result")
+
+
+class Decoded(NamedTuple):
+    #: Upright: (H, W, 3), or (H, W) for one band of over 8 bits. NaN stands for no data.
+    pixels: np.ndarray
+    #: The full width and height, upright.
+    size: tuple[int, int]
+    #: Whether its orientation tag swaps width and height.
+    is_sideways: bool
+
+
+def read_rgb(
+    path: str | Path,
+    pixel_range: Sequence[float] = (),
+    bands: Sequence[int] = (),
+    jpeg_reduction: int = 1,
+) -> np.ndarray:
+    """Return an image file as the model takes it: upright, (H, W, 3) uint8.
+
+    Args:
+        pixel_range: the values that become 0 and 255, in an image of over 8 bits.
+        bands: which bands to use, counted from 1.
+        jpeg_reduction: 1, 2, 4 or 8. A JPEG's sides are divided by it and rounded up, which
+            makes decoding faster. Other formats keep their size.
+    """
+    try:
+        return to_8_bits(_decode(Path(path), bands, jpeg_reduction).pixels, pixel_range)
+    except Exception as error:  # The decoders raise many types on damaged files.
+        raise UserError(f"Cannot read the image {path}: {error}") from error
+
+
+def picture_to_rgb(
+    picture: Picture, pixel_range: Sequence[float] = (), bands: Sequence[int] = ()
+) -> np.ndarray:
+    """Return a file, a PIL image or an array, such as a video frame, as `read_rgb` does."""
+    if isinstance(picture, str | Path):
+        return read_rgb(picture, pixel_range, bands)
+    try:
+        if isinstance(picture, Image.Image):
+            decoded = _upright(_pillow_pixels(picture, bands), _orientation(picture))
+        else:
+            decoded = _upright(_array_pixels(np.asarray(picture), pixel_range, bands), None)
+    except ValueError as error:
+        raise UserError(f"Cannot use the image: {error}.") from error
+    return to_8_bits(decoded.pixels, pixel_range)
+
+
+def read_pixels(path: Path, bands: Sequence[int] = ()) -> np.ndarray:
+    """Return a file's upright pixels at their own bit depth, as in `Decoded`."""
+    return _decode(path, bands).pixels
+
+
+def read_preview(path: Path, bands: Sequence[int] = ()) -> Decoded:
+    """Decode a whole file, which shows whether it is cut off. JPEGs come at 1/8 of their size."""
+    return _decode(path, bands, jpeg_reduction=8)
 
 
 def open_image(path: Path) -> Image.Image:
     """Read the header only, so that an oversized image is refused before it takes memory."""
-    if not path.is_file():
-        raise ValueError("there is no such file")
-    limit = f"the limit of {MAX_PIXELS // 10**6} million pixels"
+    start = _read_start(path)
     try:
-        image = Image.open(path, formats=FORMATS)
+        if start[4:8] == b"ftyp" and any(brand in start for brand in HEIC_BRANDS):
+            image = import_decoder("pillow_heif").HeifImageFile(path)
+        else:
+            image = Image.open(path, formats=PILLOW_FORMATS)
     except Image.DecompressionBombError as error:
-        raise ValueError(f"it is over {limit}") from error
-    except Image.UnidentifiedImageError as error:
-        raise ValueError(f"it is damaged, or none of {', '.join(FORMATS)}") from error
-    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"it is over the limit of {MAX_PIXELS // 10**6} million pixels") from error
+    except (Image.UnidentifiedImageError, SyntaxError) as error:
+        raise ValueError(f"it is damaged, or none of {', '.join(PILLOW_FORMATS)}, HEIC") from error
+    try:
+        check_size(*image.size)
+    except ValueError:
         image.close()
-        raise ValueError(f"{image.width} x {image.height} is over {limit}")
-    image.filename = ""  # Or Pillow would map the file, which scrambles a turned grey TIFF.
+        raise
     return image
 
 
-def read_rgb(path: str | Path, pixel_range: Sequence[float] = ()) -> np.ndarray:
-    """An image file as (H, W, 3) uint8. `pixel_range` is for those of over 8 bits."""
-    try:
-        return to_8_bits(read_pixels(Path(path)), pixel_range)
-    except Exception as error:  # Pillow's parsers raise many types on damaged files.
-        raise UserError(f"Cannot read the image {path}: {error}") from error
+def _decode(path: Path, bands: Sequence[int], jpeg_reduction: int = 1) -> Decoded:
+    if _read_start(path).startswith(TIFF_SIGNATURES):
+        return _upright(*decode_tiff(path, bands))
+    with open_image(path) as image:
+        size = image.size
+        if image.format in ("JPEG", "MPO"):
+            try:
+                pixels = _jpeg_pixels(image, bands, jpeg_reduction)
+            except OSError:
+                pixels = _jpeg_pixels(restore_jpeg_end(path.read_bytes()), bands, jpeg_reduction)
+        elif image.format == "JPEG2000" or _is_16_bit_colour_png(image):
+            pixels = _full_depth_pixels(image, path, bands)
+        else:
+            pixels = _pillow_pixels(image, bands)
+        return _upright(pixels, _orientation(image), size)
 
 
-def picture_to_rgb(picture: Picture, pixel_range: Sequence[float] = ()) -> np.ndarray:
-    """Return a file, a PIL image or an array, such as a video frame, as (H, W, 3) uint8."""
-    if isinstance(picture, str | Path):
-        return read_rgb(picture, pixel_range)
-    if isinstance(picture, Image.Image):
-        return to_8_bits(pixels_of(picture), pixel_range)
-    pixels = np.asarray(picture)
-    # An array of floats could be in any range, so only a model that has a range takes it.
-    has_known_range = pixels.dtype.kind == "u" or bool(pixel_range)
-    has_image_shape = pixels.size > 0 and pixels.ndim >= 2 and pixels.shape[2:] in ((), (3,))
-    if not (has_known_range and has_image_shape):
-        raise UserError(
-            f"An array must be (H, W, 3) RGB or (H, W), uint8 or uint16, not {pixels.shape} "
-            f"{pixels.dtype}."
+def _read_start(path: Path) -> bytes:
+    if not path.is_file():
+        raise ValueError("there is no such file")
+    with path.open("rb") as file:
+        return file.read(32)
+
+
+def _orientation(image: Image.Image) -> Any:
+    return image.getexif().get(ExifTags.Base.Orientation)
+
+
+def _upright(pixels: np.ndarray, orientation: Any, size: tuple[int, int] | None = None) -> Decoded:
+    """Turn (H, W, 1 or 3) pixels by an EXIF orientation, and give 8-bit grey three channels."""
+    width, height = size or pixels.shape[1::-1]
+    if orientation in (3, 4, 6, 7):
+        pixels = pixels[::-1]
+    if orientation in (2, 3, 7, 8):
+        pixels = pixels[:, ::-1]
+    if is_sideways := orientation in (5, 6, 7, 8):
+        pixels, width, height = pixels.swapaxes(0, 1), height, width
+    if pixels.shape[2] == 1:
+        pixels = pixels.repeat(3, axis=2) if pixels.dtype == np.uint8 else pixels[..., 0]
+    return Decoded(np.ascontiguousarray(pixels), (width, height), is_sideways)
+
+
+def _array_pixels(
+    array: np.ndarray, pixel_range: Sequence[float], bands: Sequence[int]
+) -> np.ndarray:
+    # Signed and float values could be in any range, so only a model that has a range takes them.
+    has_known_range = array.dtype.kind in ("uif" if pixel_range else "u")
+    has_image_shape = array.ndim in (2, 3) and (bands or array.shape[2:] in ((), (1,), (3,)))
+    if not (array.size and has_known_range and has_image_shape):
+        raise ValueError(
+            "an array must be (H, W, 3) RGB or (H, W), uint8 or uint16, not "
+            f"{array.shape} {array.dtype}"
         )
-    return to_8_bits(pixels, pixel_range)
+    return pick_bands(np.atleast_3d(array), bands)
 
 
-class Preview(NamedTuple):
-    #: Upright. A JPEG's are at an eighth of its size.
-    pixels: np.ndarray
-    #: The full width and height, upright.
-    size: tuple[int, int]
-    #: Whether its EXIF orientation swaps width and height.
-    is_sideways: bool
+def _jpeg_pixels(image: Image.Image, bands: Sequence[int], reduction: int) -> np.ndarray:
+    image.draft(None, (max(1, image.width // reduction), max(1, image.height // reduction)))
+    return _pillow_pixels(image, bands)
 
 
-def read_preview(path: Path) -> Preview:
-    """Decode a whole file as quickly as its format allows, which shows whether it is cut off."""
-    with open_image(path) as image:
-        width, height = image.size
-        is_sideways = image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS_ORIENTATIONS
-        if image.draft(None, (1, 1)):
-            size = (height, width) if is_sideways else (width, height)
-            return Preview(pixels_of(image), size, is_sideways)
-    pixels = read_pixels(path)
-    return Preview(pixels, (pixels.shape[1], pixels.shape[0]), is_sideways)
+def _pillow_pixels(image: Image.Image, bands: Sequence[int]) -> np.ndarray:
+    if image.mode.startswith(("I", "F")):
+        return pick_bands(np.asarray(image)[..., None], bands)
+    has_alpha = image.has_transparency_data
+    return pick_bands(np.asarray(image.convert("RGBA" if has_alpha else "RGB")), bands, has_alpha)
 
 
-def read_pixels(path: Path) -> np.ndarray:
-    """Upright and at its own depth: (H, W, 3), or (H, W) for deep grey."""
-    with open_image(path) as image:
-        if not has_16_bit_colour(image):
-            return pixels_of(image)
-        high = pixels_of(image)
-    # Pillow keeps each value's high byte. Told the other byte order, it keeps the low one.
-    with open_image(path) as image:
-        image.tile = [tile._replace(args=other_order(tile.args)) for tile in image.tile]  # type: ignore[attr-defined]
-        return high.astype(np.uint16) << 8 | pixels_of(image)
+def _is_16_bit_colour_png(image: Any) -> bool:
+    return image.format == "PNG" and image.mode != "I;16" and ";16" in str(image.tile)
 
 
-def pixels_of(image: Image.Image) -> np.ndarray:
-    """Return an open image's upright pixels: RGB, or one channel for high bit depth grey."""
-    upright = ImageOps.exif_transpose(image)
-    return np.asarray(upright if is_high_bit_depth_grey(upright) else upright.convert("RGB"))
+def _full_depth_pixels(image: Image.Image, path: Path, bands: Sequence[int]) -> np.ndarray:
+    """Decode a PNG or a JPEG 2000 file, of whose colours Pillow would keep only 8 bits."""
+    codecs, is_png = import_decoder("imagecodecs"), image.format == "PNG"
+    decoder = codecs.png_decode if is_png else codecs.jpeg2k_decode
+    pixels = np.atleast_3d(decoder(path.read_bytes()))
+    if pixels.shape[2] in (2, 4) and (is_png or is_opacity(pixels)):
+        return pick_bands(pixels, bands, has_alpha=True)
+    return pick_bands(pixels if bands else pixels[..., :3], bands)
 
 
-def is_high_bit_depth_grey(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
+def map_with_progress(function: Any, paths: list[Path], title: str) -> list[Any]:
+    """Apply `function` to each image file in threads, since the decoders run without the GIL."""
+    import warnings
 
+    from tqdm.contrib.concurrent import thread_map
 
-def has_16_bit_colour(image: Any) -> bool:
-    return any(re.search(r"\b(RGB[AX]?|[RGB]);16[BLN]", str(tile[3])) for tile in image.tile)
+    from ..utils.progress import ProgressBar
 
-
-def other_order(arguments: Any) -> Any:
-    """A decoder's arguments start with its raw mode, such as RGB;16B."""
-    if isinstance(arguments, tuple):
-        return other_order(arguments[0]), *arguments[1:]
-    is_big = arguments[-1] == "B" or (arguments[-1] == "N" and sys.byteorder == "big")
-    return arguments[:-1] + ("L" if is_big else "B")
-
-
-def map_with_progress(
-    function: Callable[[Path], Result], paths: list[Path], title: str
-) -> list[Result]:
-    """Apply `function` to each image file in threads, since Pillow decodes without the GIL."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         return thread_map(function, paths, desc=title, unit="image", tqdm_class=ProgressBar)
