@@ -13,6 +13,7 @@ from ..pretrained.reading import read_file
 from ..utils.errors import UserError
 from ..utils.files import save_to_bytes, write_atomically
 from .merging import merge_state_dict
+from .split import decode_split, encode_split
 from .trained_model import TrainedModel
 
 #: From format 3 on, "model" holds the merged weights, which stock Detectron2 loads, and those that
@@ -63,6 +64,7 @@ class Checkpoint(TrainedModel):
             stock_state = None  # Stock Detectron2 fails on this, and so runs no wrong model.
         run = {"format": FORMAT, "config": as_builtins(self.cfg), "model": training_state}
         run |= {name: getattr(self, name) for name in SAVED_FIELDS}
+        run["split"] = encode_split(self.split)
         content = {"model": stock_state, "iteration": self.step - 1, **self.solver}
         write_atomically(path, save_to_bytes(on_cpu({**content, "repadapter_run": run})))
 
@@ -79,6 +81,7 @@ class Checkpoint(TrainedModel):
         return cls(
             model=run["model"] if run["format"] >= 3 else content["model"],
             cfg=stored_config(run["config"]),
+            split=decode_split(run.get("split")),
             step=content["iteration"] + 1,
             solver={name: content[name] for name in ("optimizer", "scheduler", "scaler")},
             **{name: run[name] for name in SAVED_FIELDS if name in run},

@@ -20,6 +20,7 @@ from .checkpoint import Checkpoint, is_checkpoint
 from .folder import RunFolder
 from .merging import OPTIONAL_METADATA, PLAIN_RESNET, merged_file_content
 from .recalibration import recalibrate_checkpoint
+from .split import decode_split
 from .trained_model import TrainedModel
 
 
@@ -107,7 +108,8 @@ def parse_model_file(file: ModelFile) -> TrainedModel:
             f"{file.path} is neither a training checkpoint nor a merged model with its "
             "config.yaml. Give a run folder, its merged/ or a model_*.pth."
         )
-    return TrainedModel(model=file.content["model"], cfg=_merged_config(file))
+    split = decode_split(file.content["repadapter"].get("split"))
+    return TrainedModel(model=file.content["model"], cfg=_merged_config(file), split=split)
 
 
 def pretrained_weights(file: ModelFile, cfg: CfgNode) -> Weights:

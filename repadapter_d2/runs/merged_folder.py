@@ -7,12 +7,20 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
+from ..data.splitting import ImageSplit
 from ..utils.files import save_to_bytes, write_atomically, write_json
 from .merging import as_float32, model_metadata, stock_settings
+from .split import encode_split
 from .verify_merge import build_verified_stock_model, copy_with_stock_resnet
 
 
-def write_merged(model: Any, cfg: CfgNode, folder: Path, lazy_config: bool = False) -> float:
+def write_merged(
+    model: Any,
+    cfg: CfgNode,
+    folder: Path,
+    lazy_config: bool = False,
+    split: ImageSplit | None = None,
+) -> float:
     """Merge a model, verify the result and write it. Return the relative error of its features.
 
     With `lazy_config`, `cfg` does not describe the model's layers, so no config.yaml is written.
@@ -22,7 +30,10 @@ def write_merged(model: Any, cfg: CfgNode, folder: Path, lazy_config: bool = Fal
     state = {
         key: value for key, value in stock.state_dict().items() if "num_batches_tracked" not in key
     }
-    weights = save_to_bytes({"model": as_float32(state), "repadapter": model_metadata(cfg)})
+    metadata = model_metadata(cfg)
+    if split is not None:
+        metadata["split"] = encode_split(split)
+    weights = save_to_bytes({"model": as_float32(state), "repadapter": metadata})
     write_merged_files(folder, cfg, weights, lazy_config)
     return error
 

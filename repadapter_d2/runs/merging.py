@@ -19,6 +19,7 @@ PLAIN_RESNET = {"MODEL.TRANSFER.METHOD": "finetune", "MODEL.RESNETS.NORM": "Froz
 
 #: The metadata that is stored only where it applies, and the config key of each.
 OPTIONAL_METADATA = {
+    "categories": "DATASETS.CATEGORIES",
     "keypoints": "DATASETS.KEYPOINTS",
     "pixel_range": "INPUT.PIXEL_RANGE",
     "tile": "INPUT.TILE",

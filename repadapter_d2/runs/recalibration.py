@@ -15,6 +15,7 @@ from ..config.nodes import with_overrides
 from ..data.batches import Batches
 from ..data.catalog import load_datasets
 from ..data.dataset_folder import PATH_KEYS
+from ..data.splitting import NOT_TRAINED, ImageSplit
 from ..layers.norms import pool_moments
 from ..modeling.detector import backbone_input
 from ..utils.logs import logger
@@ -63,7 +64,7 @@ def recalibrate_checkpoint(
     logger.info("Recalibrating the interrupted run's BN statistics on its training data.")
     images_per_device = checkpoint.cfg.SOLVER.IMS_PER_BATCH // checkpoint.devices
     cfg = with_overrides(
-        reload_run_data(checkpoint.cfg, data),
+        reload_run_data(checkpoint.cfg, data, checkpoint.split),
         {"SOLVER.IMS_PER_BATCH": images_per_device * comm.get_world_size()},
     )
     model, _ = checkpoint.detector(device)
@@ -71,14 +72,21 @@ def recalibrate_checkpoint(
     return dataclasses.replace(checkpoint, model=model.state_dict(), calibrated=True)
 
 
-def reload_run_data(cfg: CfgNode, data: str | Path | None = None) -> CfgNode:
+def reload_run_data(
+    cfg: CfgNode, data: str | Path | None = None, split: ImageSplit | None = None
+) -> CfgNode:
     """Load a trained run's datasets again, and return its config with their names in the catalog.
 
     `data` is used if the run's own dataset folder no longer exists.
     """
     if data and not Path(cfg.DATASETS.DIR).exists():
-        moved = {f"DATASETS.{key}": "" for key in PATH_KEYS} | {"DATASETS.DIR": str(data)}
+        moved = {f"DATASETS.{key}": "" for key in PATH_KEYS} | {
+            "DATASETS.DIR": str(data),
+            "DATASETS.EXTRA_DIRS": [],
+        }
         cfg = with_overrides(cfg, moved)
-    datasets = load_datasets(with_overrides(cfg, {"DATASETS.EVAL_SPLIT": "val"}))
+    datasets = load_datasets(
+        with_overrides(cfg, {"DATASETS.EVAL_SPLIT": "val"}), model_split=split or NOT_TRAINED
+    )
     names = {"DATASETS.TRAIN": datasets.train_names, "DATASETS.TEST": datasets.test_names}
     return with_overrides(cfg, names)
