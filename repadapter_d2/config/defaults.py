@@ -87,6 +87,8 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.INPUT.SCALE_JITTER = 0.0
     # The values that become 0 and 255 in high bit depth images. Filled from the data.
     cfg.INPUT.PIXEL_RANGE = ()
+    # Which bands of each image the model sees, counted from 1: three for RGB, or one for grey.
+    cfg.INPUT.BANDS = ()
     # Train on crops, and detect on overlapping tiles, of this side in the image's own pixels.
     cfg.INPUT.TILE = 0
     # The lowest confidence that `predict` keeps. 0: the one with the best F1 in validation.

@@ -72,6 +72,11 @@ def check_ranges(cfg: CfgNode) -> None:
         raise UserError(
             f"INPUT.PIXEL_RANGE is {cfg.INPUT.PIXEL_RANGE!r}; it takes a low and a high value."
         )
+    bands = cfg.INPUT.BANDS
+    if len(bands) not in (0, 1, 3) or not all(type(band) is int and band > 0 for band in bands):
+        raise UserError(
+            f"INPUT.BANDS is {bands!r}; it takes one or three band numbers, counted from 1."
+        )
     if cfg.SOLVER.LENGTHS and not is_length_history(cfg.SOLVER.LENGTHS):
         raise UserError(f"SOLVER.LENGTHS is {cfg.SOLVER.LENGTHS!r}, which no run wrote. Remove it.")
     classes = cfg.DATASETS.CLASSES

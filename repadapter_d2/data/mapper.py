@@ -41,6 +41,7 @@ class Mapper(DatasetMapper):
             augmentations.append(ToBGR())
         super().__init__(**settings | {"augmentations": [*augmentations, *extra]})
         self.tile, self.pixel_range = cfg.INPUT.TILE, cfg.INPUT.PIXEL_RANGE
+        self.bands = cfg.INPUT.BANDS
         self.training_images = TrainingImages(cfg, self.read)
         self.mirrored_classes = torch.tensor(mirrored_classes(cfg.DATASETS.CLASSES))
 
@@ -64,7 +65,7 @@ class Mapper(DatasetMapper):
     def read(self, record: Record, reduction: int = 1) -> np.ndarray:
         """Return the record's image as (H, W, 3) uint8 RGB. A JPEG is shrunk by `reduction`."""
         path = PathManager.get_local_path(record["file_name"])
-        return read_rgb(path, self.pixel_range)
+        return read_rgb(path, self.pixel_range, self.bands, reduction)
 
     def from_pixels(self, rgb: np.ndarray, record: Record, is_reduced: bool = False) -> Record:
         """Complete `record` with the augmented image and, for training, its objects."""

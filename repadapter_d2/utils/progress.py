@@ -2,14 +2,21 @@
 
 import io
 import sys
-from typing import Any
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
 
 from detectron2.utils import comm
+from PIL import Image
 from tqdm import tqdm
+from tqdm.contrib.concurrent import thread_map
 
 from .logs import logger
 
 SECONDS_BETWEEN_LOG_LINES = 60
+
+Result = TypeVar("Result")
 
 
 class ProgressBar(tqdm):
@@ -34,3 +41,12 @@ class ProgressBar(tqdm):
         if msg is None:  # tqdm passes an empty message to erase the bar.
             logger.info(str(self))
         return False
+
+
+def map_with_progress(
+    function: Callable[[Path], Result], paths: list[Path], title: str
+) -> list[Result]:
+    """Apply `function` to each image file in threads, since the decoders run without the GIL."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        return thread_map(function, paths, desc=title, unit="image", tqdm_class=ProgressBar)
