@@ -16,42 +16,48 @@ from .scores import Scores
 
 @dataclass
 class Evaluator(DatasetEvaluator):
-    """Subclasses say what to keep of one image's predictions, and how to score all of them."""
+    """Subclasses define `process_image`, which each rank runs, and `score`, for the main rank."""
 
     dataset_name: str
     classes: list[str]
 
     def __post_init__(self) -> None:
-        self.records = {_key(record): record for record in DatasetCatalog.get(self.dataset_name)}
+        self.records = {
+            _image_key(record): record for record in DatasetCatalog.get(self.dataset_name)
+        }
         self.reset()
 
-    def keep(self, record: Record, instances: Instances) -> Any:
+    def process_image(self, record: Record, instances: Instances) -> Any:
+        """Return what `score` needs of one image's predictions."""
         raise NotImplementedError
 
     def score(self, images: list[tuple[Record, Any]]) -> Scores:
-        """`images` holds every record, with None where nothing was predicted."""
+        """Score every record with its result of `process_image`, or None if it has no detection."""
         raise NotImplementedError
 
     def reset(self) -> None:
-        self.kept: dict[Any, Any] = {}
+        self.predictions: dict[Any, Any] = {}
 
     def process(self, inputs: list[Record], outputs: list[dict[str, Any]]) -> None:
         for image, output in zip(inputs, outputs, strict=True):
             if len(instances := output["instances"]):
-                key = _key(image)
-                self.kept[key] = self.keep(self.records[key], instances.to("cpu"))
+                key = _image_key(image)
+                self.predictions[key] = self.process_image(self.records[key], instances.to("cpu"))
 
     def evaluate(self) -> Scores:
-        ranks = gather(self.kept)
+        ranks = gather(self.predictions)
         if not comm.is_main_process():
             return {}
-        kept = {key: value for rank in ranks for key, value in rank.items()}
-        results = self.score([(record, kept.get(key)) for key, record in self.records.items()])
+        predictions = {key: value for rank in ranks for key, value in rank.items()}
+        results = self.score(
+            [(record, predictions.get(key)) for key, record in self.records.items()]
+        )
         scores = next(iter(results.values()))
-        if absent := [name for name in self.classes if f"AP-{name}" not in scores]:
-            logger.info("Left out of the mean, with no objects to find: %s", ", ".join(absent))
+        absent = [name for name in self.classes if f"AP-{name}" not in scores]
+        if 0 < len(absent) < len(self.classes):
+            logger.info("Classes with no objects, left out of the mean AP: %s", ", ".join(absent))
         return results
 
 
-def _key(record: Record) -> Any:
+def _image_key(record: Record) -> Any:
     return record["image_id"] if "image_id" in record else record["file_name"]

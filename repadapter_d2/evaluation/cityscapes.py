@@ -18,7 +18,7 @@ LABEL_IDS = {name: label_id for label_id, name in CLASSES.items()}
 
 
 class CityscapesEvaluator(Evaluator):
-    """Each rank matches its own frames, so only overlap counts are gathered, not masks."""
+    """Each rank matches its own frames, so only intersections are gathered, not masks."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -32,7 +32,7 @@ class CityscapesEvaluator(Evaluator):
         self.settings = copy.copy(official.args)
         self.settings.instLabels = list(LABEL_IDS)
 
-    def keep(self, record: Record, instances: Instances) -> dict[str, Any]:
+    def process_image(self, record: Record, instances: Instances) -> dict[str, Any]:
         masks = {}
         columns = instances.pred_masks, instances.pred_classes.tolist(), instances.scores.tolist()
         for mask, index, score in zip(*columns, strict=True):
@@ -43,7 +43,7 @@ class CityscapesEvaluator(Evaluator):
         return self._match(record, masks)
 
     def score(self, images: list[tuple[Record, Any]]) -> Scores:
-        matches = {i: kept or self._match(record, {}) for i, (record, kept) in enumerate(images)}
+        matches = {i: match or self._match(record, {}) for i, (record, match) in enumerate(images)}
         ap = np.full((len(self.classes), len(IOU_THRESHOLDS)), np.nan)
         for index, name in enumerate(self.classes):
             if name in LABEL_IDS:
@@ -51,20 +51,22 @@ class CityscapesEvaluator(Evaluator):
         return {"segm": summarise(ap, self.classes)}
 
     def _match(self, record: Record, masks: dict[io.BytesIO, Any]) -> dict[str, Any]:
+        """Intersect one frame's predicted masks with its labels, in the scripts' own form."""
         [objects] = self.official.instances2dict([record["label_file"]]).values()
         objects = self.official.filterGtInstances(objects, self.settings)
         with Image.open(record["label_file"]) as ids:
-            truth, found = self.official.assignGt2Preds(objects, ids, masks, self.settings)
+            truth, predicted = self.official.assignGt2Preds(objects, ids, masks, self.settings)
         for name in LABEL_IDS:
             # The matches refer to the mask files, which would otherwise stay in memory.
-            for match in [*found[name], *(m for x in truth[name] for m in x["matchedPred"])]:
+            for match in [*predicted[name], *(m for x in truth[name] for m in x["matchedPred"])]:
                 del match["imgName"]
-        return {"groundTruth": truth, "prediction": found}
+        return {"groundTruth": truth, "prediction": predicted}
 
-    def _ap(self, matches: dict[int, Any], name: str, overlap: float) -> float:
+    def _ap(self, matches: dict[int, Any], name: str, iou: float) -> float:
+        """Return one class's AP at one IoU threshold."""
         settings = copy.copy(self.settings)
-        settings.instLabels, settings.overlaps = [name], [overlap]
+        settings.instLabels, settings.overlaps = [name], [iou]
         try:
             return self.official.evaluateMatches(matches, settings).item()
-        except IndexError:  # its answer when all of a class's detections lie in ignored regions
+        except IndexError:  # Raised when all of a class's detections lie in ignored regions
             return 0.0

@@ -22,9 +22,10 @@ from .scores import Scores, percent, summarise
 
 @dataclass
 class CocoEvaluator(Evaluator):
-    """On `official` COCO, 100 detections a class count in each image, and AP is given by size too.
+    """Scores by the COCO protocol, and keeps the predictions and their matching.
 
-    Elsewhere all count, so that dense scenes can reach 100.
+    `official` COCO counts 100 detections per class and image, and gives AP by object size too.
+    On other data every detection counts, so that dense scenes can reach an AP of 100.
     """
 
     #: "bbox", and maybe "segm" and "keypoints".
@@ -33,24 +34,37 @@ class CocoEvaluator(Evaluator):
     #: How far each keypoint may be off, for OKS. Empty: COCO's for 17 keypoints, else 0.05.
     sigmas: list[float]
 
-    def keep(self, record: Record, instances: Instances) -> list[dict[str, Any]]:
+    def __post_init__(self) -> None:
+        """Drop the tasks that the labels do not allow, such as masks on a dataset of boxes."""
+        super().__post_init__()
+        labels = [x for record in self.records.values() for x in record.get("annotations", [])]
+        is_labelled = {
+            "bbox": True,
+            "segm": all("segmentation" in label for label in labels),
+            "keypoints": any("keypoints" in label for label in labels),
+        }
+        self.tasks = [task for task in self.tasks if is_labelled[task]]
+
+    def process_image(self, record: Record, instances: Instances) -> list[dict[str, Any]]:
         return coco_results(instances)
 
     def score(self, images: list[tuple[Record, Any]]) -> Scores:
         if self.official:  # the API breaks ties between equal scores by image id
             images = sorted(images, key=lambda image: str(image[0]["image_id"]).zfill(20))
-        self.images = [(record, kept or []) for record, kept in images]
+        self.images = [(record, detections or []) for record, detections in images]
         self.matches: dict[str, Matches] = {}
         with contextlib.redirect_stdout(io.StringIO()):  # pycocotools has no quiet setting
-            return {task: self._score_task(images, task) for task in self.tasks}
+            return {task: self._score_task(task) for task in self.tasks}
 
-    def _score_task(self, images: list[tuple[Record, Any]], task: str) -> dict[str, float]:
-        truth = [[_truth(x, record, task) for x in record["annotations"]] for record, _ in images]
-        found = [[{**x, "area": _area(x, task)} for x in kept or []] for _, kept in images]
-        scorer = _Scorer(self._index(truth), self._index(found), task)
+    def _score_task(self, task: str) -> dict[str, float]:
+        labels, detections = [], []
+        for record, predicted in self.images:
+            labels.append([_coco_label(each, record, task) for each in record["annotations"]])
+            detections.append([{**each, "area": _area(each, task)} for each in predicted])
+        scorer = _Scorer(self._as_coco(labels), self._as_coco(detections), task)
         scorer.params.maxDets = [100 if self.official else sys.maxsize]
         if task == "keypoints":
-            count = len(next(x for objects in truth for x in objects)["keypoints"]) // 3
+            count = len(next(x for objects in labels for x in objects)["keypoints"]) // 3
             if self.sigmas or count != 17:
                 scorer.params.kpt_oks_sigmas = np.array(self.sigmas or [0.05] * count)
             scorer.params.maxDets = [20 if self.official else sys.maxsize]
@@ -58,8 +72,8 @@ class CocoEvaluator(Evaluator):
             scorer.params.areaRng = scorer.params.areaRng[:1]
         scorer.evaluate()
         scorer.accumulate()
-        self.matches[task] = Matches.of(scorer)
-        # (overlaps, recalls, classes, sizes, 1) -> (sizes, classes, overlaps); -1 if no objects
+        self.matches[task] = Matches.from_coco(scorer)
+        # (IoUs, recalls, classes, sizes, 1) -> (sizes, classes, IoUs); -1 if no objects
         ap = scorer.eval["precision"][..., 0].mean(axis=1).T
         ap[ap < 0] = np.nan
         scores = summarise(ap[0], self.classes)
@@ -68,7 +82,8 @@ class CocoEvaluator(Evaluator):
                 scores[key] = percent(of_size[~np.isnan(of_size)])
         return scores
 
-    def _index(self, objects_by_image: list[list[dict[str, Any]]]) -> COCO:
+    def _as_coco(self, objects_by_image: list[list[dict[str, Any]]]) -> COCO:
+        """Build a COCO dataset whose image ids are the images' indices."""
         objects = [{**x, "image_id": i} for i, each in enumerate(objects_by_image) for x in each]
         coco = COCO()
         coco.dataset = {
@@ -93,7 +108,8 @@ class _Scorer(COCOeval):
                 )
 
 
-def _truth(annotation: dict[str, Any], record: Record, task: str) -> dict[str, Any]:
+def _coco_label(annotation: dict[str, Any], record: Record, task: str) -> dict[str, Any]:
+    """Convert a Detectron2 annotation to a COCO one."""
     box = [float(value) for value in annotation["bbox"]]
     truth = {
         "category_id": annotation["category_id"],
@@ -107,7 +123,7 @@ def _truth(annotation: dict[str, Any], record: Record, task: str) -> dict[str, A
     if task == "segm":
         size = record["height"], record["width"]
         truth["segmentation"] = to_rle(annotation["segmentation"], *size)
-    return {**truth, "area": annotation.get("area", _area(truth, task))}
+    return {**truth, "area": annotation.get("area") or _area(truth, task)}
 
 
 def _area(entry: dict[str, Any], task: str) -> float:

@@ -1,118 +1,228 @@
-"""What each kind of mistake costs, as TIDE (Bolya et al., 2020) divides them. On boxes, at AP50."""
+"""Sort what the matching left unmatched into kinds of error, after TIDE (Bolya et al., 2020)."""
 
 from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
-from detectron2.structures import BoxMode
 from pycocotools import mask as mask_util
 
-from .matching import EvalResult, average_precision
+from .matching import EvalResult, Matches, average_precision, group_indices
 
-#: The overlaps from which a box is on an object, and up to which it is on the background.
-ON, OFF = 0.5, 0.1
-KINDS = {
-    "missed": "Missed objects",
-    "background": "False alarms",
-    "class": "Wrong classes",
-    "loose": "Loose boxes",
-    "duplicate": "Duplicates",
-    "both": "Wrong class and loose",
-}
+#: From this IoU on, a detection is on an object. Below the other, it is on the background.
+FOREGROUND_IOU, BACKGROUND_IOU = 0.5, 0.1
+
+
+class Kind(IntEnum):
+    """What became of a detection or an object. In lower case, these are keys in scores.json."""
+
+    #: An object that no detection is on.
+    MISSED = 0
+    #: A detection that is near no object.
+    BACKGROUND = 1
+    #: The only detection, or the most confident one, on an object of another class.
+    CLASS = 2
+    #: A detection that is near an object of its class, but not on it.
+    LOOSE = 3
+    #: A further detection, of any class, on an object.
+    DUPLICATE = 4
+    #: A detection that is only near an object of another class.
+    BOTH = 5
+    TRUE_POSITIVE = 6
+    #: A detection that matches a crowd or a difficult object.
+    IGNORED = 7
+
+
+ERROR_KINDS = tuple(kind for kind in Kind if kind < Kind.TRUE_POSITIVE)
+
+
+@dataclass
+class Cases:
+    """The entries of the confusion matrix, for all confidence thresholds at once.
+
+    A case holds at the thresholds in (low, high]. At any one threshold, each object is in the row
+    of its class once, and each detection that is kept is in the column of its class once.
+    """
+
+    kind: np.ndarray
+    image: np.ndarray
+    #: The matrix's row and column: a class, or the number of classes for "none".
+    true_class: np.ndarray
+    predicted_class: np.ndarray
+    #: Indices into the detections and the objects of `Matches`, or -1.
+    detection: np.ndarray
+    object: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    def at(self, threshold: float) -> np.ndarray:
+        """Return which cases hold at the threshold."""
+        return (self.low < threshold) & (threshold <= self.high)
+
+    def count(
+        self, thresholds: np.ndarray, groups: np.ndarray, size: int, rows: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Return (size, thresholds): how many cases each group has at each ascending threshold.
+
+        Args:
+            groups: each case's group, from 0 to `size` - 1.
+            rows: count only the cases that this selects. `groups` is then for those alone.
+        """
+        selected = slice(None) if rows is None else rows
+        changes = np.zeros((size, len(thresholds) + 1), int)
+        np.add.at(changes, (groups, np.searchsorted(thresholds, self.low[selected], "right")), 1)
+        np.add.at(changes, (groups, np.searchsorted(thresholds, self.high[selected], "right")), -1)
+        return changes.cumsum(axis=1)[:, :-1]
 
 
 @dataclass
 class ErrorBreakdown:
-    #: For each detection of `Matches`: a key of KINDS, "hit" or "ignored".
+    """Why each detection of a matching is right or wrong."""
+
+    matches: Matches
+    #: (detections,): its Kind, the object that it is on or near (or -1), and their IoU.
     kind: np.ndarray
-    #: For each kind: how many there are, and the AP50 that mending only those would add.
-    counts: dict[str, int]
-    costs: dict[str, float]
-    #: (true class, predicted class) at the threshold. The last row and column are "nothing".
-    confusion: np.ndarray
+    target: np.ndarray
+    iou: np.ndarray
+    #: (objects,): the confidence of its true positive, or 0.
+    tp_score: np.ndarray
 
+    @cached_property
+    def cases(self) -> Cases:
+        matches, none = self.matches, self.matches.object_counts.shape[1]
+        counted = np.flatnonzero(self.kind != Kind.IGNORED)
+        confused = np.flatnonzero(self.kind == Kind.CLASS)
+        # Once the threshold is low enough to keep an object's true positive too, the more
+        # confident detection of the wrong class is one too many.
+        outdone = confused[self.tp_score[self.target[confused]] > 0]
+        low = np.zeros(len(self.kind))
+        low[outdone] = self.tp_score[self.target[outdone]]
 
-def find_mistakes(outcome: EvalResult, threshold: float) -> ErrorBreakdown:
-    matches, classes = outcome.matches["bbox"], len(outcome.classes)
-    boxes = np.reshape([x["bbox"] for _, found in outcome.images for x in found], (-1, 4))
-    truth = [(i, x) for i, (record, _) in enumerate(outcome.images) for x in record["annotations"]]
-    labels = np.array([x["category_id"] for _, x in truth], int)
-    real = np.array([not (x.get("iscrowd") or x.get("difficult")) for _, x in truth], bool)
-    true_boxes = [BoxMode.convert(x["bbox"], x["bbox_mode"], BoxMode.XYWH_ABS) for _, x in truth]
-    kind = np.where(matches.counts[0], np.where(matches.hit[0], "hit", "background"), "ignored")
-    target, confusion = np.full(len(kind), -1), np.zeros((classes + 1, classes + 1), int)
+        objects = np.flatnonzero(~matches.object_ignored)
+        found_up_to = self.tp_score.copy()
+        found_up_to[self.target[confused]] = matches.score[confused]
 
-    images = len(outcome.images)
-    by_image = zip(
-        grouped(matches.image, images), grouped([i for i, _ in truth], images), strict=True
-    )
-    for rows, objects in by_image:
-        rows, objects = rows[kind[rows] != "ignored"], objects[real[objects]]
-        iou = np.zeros((len(rows), len(objects)))
-        if iou.size:
-            own = np.array([true_boxes[i] for i in objects], float)
-            iou = mask_util.iou(boxes[matches.place[rows]], own, [0] * len(objects))
-        for row, overlaps in zip(rows, iou, strict=True):
-            if kind[row] != "hit" and overlaps.size:
-                kind[row], at = classify(overlaps, labels[objects] == matches.label[row])
-                target[row] = objects[at]
-        sure = matches.score[rows] >= threshold
-        confuse(confusion, iou[sure], labels[objects], matches.label[rows][sure])
-
-    unfound = real & ~np.isin(np.arange(len(truth)), list(matches.found))
-    mendable = np.isin(kind, ("class", "loose"))
-    missed = unfound & ~np.isin(np.arange(len(truth)), target[mendable])
-    # Of the boxes that could be mended into one object, only the surest becomes a hit.
-    candidates = np.flatnonzero(mendable)[unfound[target[mendable]]]
-    firsts = candidates[np.unique(target[candidates], return_index=True)[1]]
-
-    def ap50(mended: str) -> float:
-        label, hit, counts = (
-            matches.label.copy(),
-            kind == "hit",
-            ~np.isin(kind, ("ignored", mended)),
+        rows = np.concatenate([counted, outdone])
+        kind = np.concatenate([self.kind[counted], np.full(len(outdone), Kind.DUPLICATE)])
+        true_class = np.full(len(rows), none)
+        has_row = np.isin(kind, (Kind.TRUE_POSITIVE, Kind.CLASS))
+        true_class[has_row] = matches.object_label[self.target[rows[has_row]]]
+        return Cases(
+            kind=np.concatenate([kind, np.full(len(objects), Kind.MISSED)]),
+            image=np.concatenate([matches.image[rows], matches.object_image[objects]]),
+            true_class=np.concatenate([true_class, matches.object_label[objects]]),
+            predicted_class=np.concatenate([matches.label[rows], np.full(len(objects), none)]),
+            detection=np.concatenate([rows, np.full(len(objects), -1)]),
+            object=np.concatenate([self.target[rows], objects]),
+            low=np.concatenate([low[counted], np.zeros(len(outdone)), found_up_to[objects]]),
+            high=np.concatenate([matches.score[counted], low[outdone], np.ones(len(objects))]),
         )
-        rows = firsts[kind[firsts] == mended]
-        label[rows], hit[rows], counts[rows] = labels[target[rows]], True, True
-        totals = np.bincount(labels[real & ~(missed & (mended == "missed"))], minlength=classes)
-        each = [
-            # A class of which all were missed has nothing left to find, or to get wrong.
-            average_precision(hit[label == c], counts[label == c], int(totals[c]))
-            if totals[c]
-            else float(not counts[label == c].any())
-            for c in np.unique(labels[real])
-        ]
-        return 100 * float(np.mean(each or [0]))
 
-    counts = {name: int((kind == name).sum()) for name in KINDS} | {"missed": int(missed.sum())}
-    return ErrorBreakdown(
-        kind, counts, {name: max(ap50(name) - ap50(""), 0) for name in KINDS}, confusion
+    def counts(self, threshold: float) -> dict[Kind, int]:
+        """Return how many cases of each kind there are at a confidence threshold."""
+        counts = np.bincount(self.cases.kind[self.cases.at(threshold)], minlength=len(Kind))
+        return {kind: int(counts[kind]) for kind in Kind}
+
+    def errors_per_image(self, threshold: float) -> np.ndarray:
+        is_error = self.cases.at(threshold) & (self.cases.kind != Kind.TRUE_POSITIVE)
+        return np.bincount(self.cases.image[is_error], minlength=len(self.matches.object_counts))
+
+    @cached_property
+    def ap50_lost(self) -> dict[Kind, float]:
+        """For each kind of error, the AP50 that fixing only that kind would add."""
+        actual = self._ap50_after_fixing(None)
+        return {kind: max(self._ap50_after_fixing(kind) - actual, 0.0) for kind in ERROR_KINDS}
+
+    def _ap50_after_fixing(self, fixed: Kind | None) -> float:
+        matches = self.matches
+        label, tp = matches.label.copy(), self.kind == Kind.TRUE_POSITIVE
+        is_kept = (self.kind != Kind.IGNORED) & (self.kind != fixed)
+        is_wanted = ~matches.object_ignored
+        if fixed in (Kind.CLASS, Kind.LOOSE):
+            # An object's most confident such detection becomes its true positive, unless it has
+            # a more confident one already.
+            rows = np.flatnonzero(self.kind == fixed)
+            rows = rows[np.unique(self.target[rows], return_index=True)[1]]
+            rows = rows[matches.score[rows] > self.tp_score[self.target[rows]]]
+            is_kept[tp & np.isin(self.target, self.target[rows])] = False
+            label[rows] = matches.object_label[self.target[rows]]
+            tp[rows] = is_kept[rows] = True
+        elif fixed == Kind.MISSED:
+            # Only objects with no detection at any confidence, not even one that could be fixed.
+            is_attempt = np.isin(self.kind, (Kind.TRUE_POSITIVE, Kind.CLASS, Kind.LOOSE))
+            is_wanted &= np.isin(np.arange(len(is_wanted)), self.target[is_attempt])
+
+        classes = matches.object_counts.shape[1]
+        totals = np.bincount(matches.object_label[is_wanted], minlength=classes)
+        tp, by_class = tp[is_kept], group_indices(label[is_kept], classes)
+        aps = []
+        for index in np.flatnonzero(matches.object_counts.any(axis=0)):
+            ranks = np.flatnonzero(tp[by_class[index]]) + 1
+            if totals[index]:
+                aps.append(average_precision(np.arange(1, len(ranks) + 1), ranks, totals[index]))
+            else:  # All were missed, so nothing is left to find.
+                aps.append(np.array(0.0 if len(by_class[index]) else 1.0))
+        return 100 * float(np.mean(aps)) if aps else 0.0
+
+
+def break_down_errors(result: EvalResult, task: str | None = None) -> ErrorBreakdown:
+    """Give each detection its kind, by the IoU of `task`: by default, the result's `error_task`."""
+    task = task or result.error_task
+    matches, shape = result.matches[task], "segmentation" if task == "segm" else "bbox"
+    is_tp = matches.tp[0]
+    kind = np.select(
+        [is_tp, matches.ignored[0]], [Kind.TRUE_POSITIVE, Kind.IGNORED], Kind.BACKGROUND
     )
+    target = np.where(is_tp, matches.matched_object, -1)
+    target_iou = np.zeros(len(kind))
+    tp_score = np.zeros(len(matches.objects))
+    tp_score[target[is_tp]] = matches.score[is_tp]
+
+    for rows, objects in zip(matches.detections_by_image, matches.objects_by_image, strict=True):
+        rows, objects = rows[kind[rows] != Kind.IGNORED], objects[~matches.object_ignored[objects]]
+        if not (len(rows) and len(objects)):
+            continue
+        iou = mask_util.iou(
+            [matches.detections[row][shape] for row in rows],
+            [matches.objects[index][shape] for index in objects],
+            [0] * len(objects),
+        )
+        columns = np.searchsorted(objects, target[rows])
+        is_fp = ~is_tp[rows]
+        same_class = matches.label[rows[is_fp], None] == matches.object_label[objects]
+        kind[rows[is_fp]], columns[is_fp] = classify_false_positives(
+            iou[is_fp], same_class, matches.score[rows[is_fp]], tp_score[objects]
+        )
+        target[rows] = np.where(kind[rows] == Kind.BACKGROUND, -1, objects[columns])
+        target_iou[rows] = iou[np.arange(len(rows)), columns]
+    return ErrorBreakdown(matches, kind, target, target_iou, tp_score)
 
 
-def classify(overlaps: np.ndarray, same_class: np.ndarray) -> tuple[str, int]:
-    """Why a detection is no hit, and which object it is nearest to being."""
-    own, other = overlaps * same_class, overlaps * ~same_class
-    if OFF <= own.max() < ON:
-        return "loose", int(own.argmax())
-    if other.max() >= ON:
-        return "class", int(other.argmax())
-    return "duplicate" if own.max() >= ON else "background" if overlaps.max() <= OFF else "both", 0
+def classify_false_positives(
+    iou: np.ndarray, same_class: np.ndarray, scores: np.ndarray, tp_score: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the Kind of each false positive in one image, and the object that it is about.
 
-
-def confuse(table: np.ndarray, iou: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> None:
-    """Add one image. Each detection, surest first, takes a free object, of its class if it can."""
-    free = np.ones(len(true), bool)
-    for overlaps, label in zip(iou, predicted, strict=True):
-        merit = (overlaps + (true == label)) * (free & (overlaps >= ON))
-        if merit.any():
-            free[merit.argmax()] = False
-        table[true[merit.argmax()] if merit.any() else -1, label] += 1
-    np.add.at(table, (true[free], -1), 1)
-
-
-def grouped(owners: "np.ndarray | list[int]", count: int) -> list[np.ndarray]:
-    """For each owner, the places where it stands, in order."""
-    owners = np.asarray(owners, int)
-    return np.split(
-        owners.argsort(kind="stable"), np.bincount(owners, minlength=count).cumsum()[:-1]
+    Args:
+        iou, same_class: (false positives, objects).
+        scores: the confidences of the false positives, falling.
+        tp_score: the confidence of each object's true positive, or 0.
+    """
+    own_iou, best_iou = iou * same_class, iou.max(axis=1)
+    kind = np.select(
+        [
+            best_iou >= FOREGROUND_IOU,
+            own_iou.max(axis=1) >= BACKGROUND_IOU,
+            best_iou >= BACKGROUND_IOU,
+        ],
+        [Kind.DUPLICATE, Kind.LOOSE, Kind.BOTH],
+        Kind.BACKGROUND,
     )
+    target = np.where(kind == Kind.LOOSE, own_iou.argmax(axis=1), iou.argmax(axis=1))
+    best_score = tp_score.copy()
+    for row in np.flatnonzero(kind == Kind.DUPLICATE):
+        candidates = iou[row] * (~same_class[row] & (best_score < scores[row]))
+        if candidates.max() >= FOREGROUND_IOU:
+            kind[row], target[row] = Kind.CLASS, candidates.argmax()
+            best_score[target[row]] = scores[row]
+    return kind, target

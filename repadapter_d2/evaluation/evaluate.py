@@ -37,13 +37,14 @@ def build_evaluator(cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
     if protocol == "cityscapes_instance" and masks:
         return CityscapesEvaluator(dataset_name, classes)
     official = metadata.get("official_coco", False)
-    tasks = ["bbox"]
-    if masks:
-        tasks.append("segm")
-    if cfg.MODEL.KEYPOINT_ON:
-        tasks.append("keypoints")
     sigmas = cfg.TEST.KEYPOINT_OKS_SIGMAS
-    return CocoEvaluator(dataset_name, classes, tasks, official, sigmas)
+    return CocoEvaluator(dataset_name, classes, model_tasks(cfg), official, sigmas)
+
+
+def model_tasks(cfg: CfgNode) -> list[str]:
+    """Return what the model predicts, by COCO's names."""
+    is_on = {"bbox": True, "segm": cfg.MODEL.MASK_ON, "keypoints": cfg.MODEL.KEYPOINT_ON}
+    return [task for task in TITLES if is_on[task]]
 
 
 def validation_sets(cfg: CfgNode) -> list[str]:
@@ -74,7 +75,9 @@ def evaluate_model(
             continue
         results.append(result)
         title = f"Scores on {describe_dataset(name)}"
-        if show_classes:
+        if not result.has_objects:
+            logger.info(f"{title}: it has no labelled objects, so there is no AP.")
+        elif show_classes:
             logger.info(f"{title}:\n{format_scores(result.scores)}")
         else:
             each = [f"{TITLES[task]} AP {aps['AP']:.1f}" for task, aps in result.scores.items()]
@@ -95,7 +98,7 @@ def evaluate_dataset(cfg: CfgNode, model: InferenceModel, name: str) -> EvalResu
     evaluators = [official]
     if not isinstance(official, CocoEvaluator):
         # The error analysis needs COCO's matching, whatever protocol gives the scores.
-        evaluators.append(CocoEvaluator(name, official.classes, ["bbox"], False, []))
+        evaluators.append(CocoEvaluator(name, official.classes, model_tasks(cfg), False, []))
     loader = build_detection_test_loader(cfg, name, mapper=partial(with_pixels, model.mapper))
     with workers_ignore_signals(loader) as batches:
         for (record,) in ProgressBar(batches, "Scoring", len(loader), unit="image"):

@@ -1,106 +1,173 @@
-"""What scoring a set leaves: its predictions, how they matched, and what follows from that."""
+"""The one matching of detections to labels, which every count, table and picture comes from."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from pycocotools.cocoeval import COCOeval
 
 from ..data.samples import Record
-from .scores import Scores
+from .scores import IOU_THRESHOLDS, Scores
 
+#: The confidence thresholds at which precision and recall are given.
+THRESHOLDS = np.arange(1, 100) / 100
+#: COCO's AP is the mean precision at these recalls.
 RECALLS = np.linspace(0, 1, 101)
+
+#: A label or a detection as COCO has it: "category_id", an XYWH "bbox", an RLE "segmentation"...
+CocoEntry = dict[str, Any]
 
 
 @dataclass
 class Matches:
-    """The COCO API's matching. Detections are sorted by score, the surest first."""
+    """The COCO API's matching for one task. Its D detections are sorted by falling confidence.
 
-    #: For each detection, (D,): its image, class and score, and its place among all predictions.
+    The matching is greedy in that order, so a confidence threshold only cuts it short.
+    """
+
+    #: The detections, each with the index of its image as "image_id".
+    detections: list[CocoEntry]
+    #: The labels, image by image. "ignore" marks crowds and difficult objects.
+    objects: list[CocoEntry]
+    #: (D,): each detection's image, class and confidence.
     image: np.ndarray
     label: np.ndarray
     score: np.ndarray
-    place: np.ndarray
-    #: (10 overlaps, D): whether it found an object, and whether it counts at all.
-    hit: np.ndarray
-    counts: np.ndarray
-    #: (images, classes): the objects to find.
-    objects: np.ndarray
-    #: The places among all annotations of the objects that were found at an overlap of 0.5.
-    found: set[int]
+    #: (D,): the index of the object that it matches at IoU 0.5, or -1.
+    matched_object: np.ndarray
+    #: (IOU_THRESHOLDS, D): whether it is a true positive, and whether it matches an ignored label.
+    tp: np.ndarray
+    ignored: np.ndarray
+    #: (images, classes): the number of objects to find.
+    object_counts: np.ndarray
 
     @classmethod
-    def of(cls, scorer: Any) -> "Matches":
-        settings = scorer.params
-        cells = [cell for cell in scorer.evalImgs if cell and cell["aRng"] == settings.areaRng[0]]
-        objects = np.zeros((len(settings.imgIds), len(settings.catIds)), np.int32)
+    def from_coco(cls, scorer: COCOeval) -> "Matches":
+        """Read the matching from a scorer whose annotations are numbered from 1."""
+        params = scorer.params
+        cells = [cell for cell in scorer.evalImgs if cell and cell["aRng"] == params.areaRng[0]]
+        object_counts = np.zeros((len(params.imgIds), len(params.catIds)), np.int32)
         for cell in cells:
-            objects[cell["image_id"], cell["category_id"]] = (cell["gtIgnore"] == 0).sum()
-        keys = [
-            (cell["image_id"], cell["category_id"], i - 1) for cell in cells for i in cell["dtIds"]
-        ]
-        image, label, place = np.array(keys, int).reshape(-1, 3).T
-        score = np.array([value for cell in cells for value in cell["dtScores"]], float)
-        partner, ignored = (
-            np.concatenate([np.zeros((10, 0)), *(cell[key] for cell in cells)], axis=1)
-            for key in ("dtMatches", "dtIgnore")
-        )
-        order, found = np.argsort(-score, kind="stable"), set((partner[0] - 1).astype(int).tolist())
-        columns = (image, label, score, place, partner > 0, ignored == 0)
-        image, label, score, place, hit, counts = (column[..., order] for column in columns)
-        return cls(image, label, score, place, hit & counts, counts, objects, found)
+            object_counts[cell["image_id"], cell["category_id"]] = (cell["gtIgnore"] == 0).sum()
 
-    def ap(self, weights: np.ndarray) -> float:
-        """AP over the ten overlaps, with each image counted `weights` times."""
-        totals, each = weights @ self.objects, []
-        for label in np.flatnonzero(totals):
-            rows = self._by_class[label]
-            times = weights[self.image[rows]]
-            pairs = zip(self.hit[:, rows] * times, self.counts[:, rows] * times, strict=True)
-            each += [average_precision(hit, counts, totals[label]) for hit, counts in pairs]
-        return 100 * float(np.mean(each)) if each else np.nan
+        detections = [scorer.cocoDt.anns[i] for cell in cells for i in cell["dtIds"]]
+        order = np.argsort([-each["score"] for each in detections], kind="stable")
+        detections = [detections[i] for i in order]
+
+        def joined(key: str) -> np.ndarray:
+            empty = np.zeros((len(IOU_THRESHOLDS), 0), int)
+            return np.concatenate([empty, *(cell[key] for cell in cells)], axis=1)[:, order]
+
+        object_ids, ignored = joined("dtMatches").astype(int), joined("dtIgnore").astype(bool)
+        return cls(
+            detections=detections,
+            objects=scorer.cocoGt.dataset["annotations"],
+            image=np.array([each["image_id"] for each in detections], int),
+            label=np.array([each["category_id"] for each in detections], int),
+            score=np.array([each["score"] for each in detections], float),
+            matched_object=object_ids[0] - 1,
+            tp=(object_ids > 0) & ~ignored,
+            ignored=ignored,
+            object_counts=object_counts,
+        )
 
     @cached_property
-    def _by_class(self) -> list[np.ndarray]:
-        return [np.flatnonzero(self.label == label) for label in range(self.objects.shape[1])]
+    def object_image(self) -> np.ndarray:
+        return np.array([each["image_id"] for each in self.objects], int)
 
-    def tallies(self, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-        """(images, classes): hits, and all detections, at an overlap of 0.5."""
-        hits, shown = np.zeros((2, *self.objects.shape), np.int32)
-        sure = self.score >= threshold
-        np.add.at(hits, (self.image, self.label), self.hit[0] & sure)
-        np.add.at(shown, (self.image, self.label), self.counts[0] & sure)
-        return hits, shown
+    @cached_property
+    def object_label(self) -> np.ndarray:
+        return np.array([each["category_id"] for each in self.objects], int)
 
-    def curves(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Precision, recall and F1 over all classes."""
-        kept = np.searchsorted(-self.score, -thresholds, side="right")
-        hits, shown = (np.append(0, x[0].cumsum())[kept] for x in (self.hit, self.counts))
-        total = max(self.objects.sum(), 1)
-        precision = np.divide(hits, shown, out=np.full(len(kept), np.nan), where=shown > 0)
-        return precision, hits / total, 2 * hits / (shown + total)
+    @cached_property
+    def object_ignored(self) -> np.ndarray:
+        return np.array([each["ignore"] for each in self.objects], bool)
 
+    @cached_property
+    def detections_by_image(self) -> list[np.ndarray]:
+        return group_indices(self.image, len(self.object_counts))
 
-def average_precision(hit: np.ndarray, counts: np.ndarray, objects: float) -> float:
-    """At COCO's 101 recalls, from detections in order of score."""
-    hits = hit.cumsum()
-    precision = np.maximum.accumulate((hits / np.maximum(counts.cumsum(), 1))[::-1])[::-1]
-    return float(np.append(precision, 0)[np.searchsorted(hits / objects, RECALLS)].mean())
+    @cached_property
+    def objects_by_image(self) -> list[np.ndarray]:
+        return group_indices(self.object_image, len(self.object_counts))
+
+    def class_aps(self, weights: np.ndarray) -> np.ndarray:
+        """Return each class's AP, in percent, for datasets that repeat or omit images.
+
+        Args:
+            weights: (datasets, images), how many times each dataset holds each image.
+
+        Returns:
+            (datasets, classes), with NaN where a dataset has no object of the class.
+        """
+        totals = weights.astype(float) @ self.object_counts.astype(float)
+        aps = np.zeros(totals.shape)
+        for label, rows in enumerate(group_indices(self.label, totals.shape[1])):
+            repeats = weights[:, self.image[rows]]
+            ranks = repeats.cumsum(axis=1)
+            for tp, ignored in zip(self.tp[:, rows], self.ignored[:, rows], strict=True):
+                # Ignored detections are few, so they are subtracted and not summed again.
+                skipped = np.pad(repeats[:, ignored].cumsum(axis=1), ((0, 0), (1, 0)))
+                detections = ranks[:, tp] - skipped[:, ignored.cumsum()[tp]]
+                found = repeats[:, tp].cumsum(axis=1)
+                aps[:, label] += average_precision(found, detections, totals[:, label, None])
+        return np.where(totals > 0, 100 * aps / len(IOU_THRESHOLDS), np.nan)
+
+    def best_threshold(self) -> float:
+        """Return the one of THRESHOLDS with the best F1 at IoU 0.5. Of equals, the middle one."""
+        kept = np.searchsorted(-self.score, -THRESHOLDS, side="right")
+        true_positives = np.append(0, self.tp[0].cumsum())[kept]
+        detections = np.append(0, (~self.ignored[0]).cumsum())[kept]
+        f1 = 2 * true_positives / np.maximum(detections + self.object_counts.sum(), 1)
+        best = THRESHOLDS[f1 == f1.max()]
+        return float(best[len(best) // 2])
 
 
 @dataclass
 class EvalResult:
+    """A model's scores on one dataset, with the predictions and the matching behind them."""
+
     dataset: str
     classes: list[str]
     scores: Scores
     #: Each record, and its predictions as COCO results.
-    images: list[tuple[Record, list[dict[str, Any]]]]
+    images: list[tuple[Record, list[CocoEntry]]]
+    #: For each task.
     matches: dict[str, Matches]
 
     @property
+    def error_task(self) -> str:
+        """The task whose IoU decides what is an error: masks if they are scored, else boxes."""
+        return "segm" if "segm" in self.matches else "bbox"
+
+    @property
+    def has_objects(self) -> bool:
+        return bool(self.matches["bbox"].object_counts.any())
+
+    @property
     def threshold(self) -> float:
-        """The score, in hundredths, at which boxes have the best F1. Of equals, the middle one."""
-        thresholds = np.arange(1, 100) / 100
-        f1 = self.matches["bbox"].curves(thresholds)[2]
-        best = thresholds[f1 == f1.max()]
-        return float(best[len(best) // 2])
+        """The confidence threshold with the best F1 on this dataset."""
+        return self.matches[self.error_task].best_threshold()
+
+
+def average_precision(
+    true_positives: np.ndarray, detections: np.ndarray, objects: np.ndarray | int
+) -> np.ndarray:
+    """Return COCO's AP, from 0 to 1, over the last axis.
+
+    Args:
+        true_positives: the running count of true positives, at each true positive.
+        detections: the running count of all detections, at the same places.
+        objects: how many there are to find.
+    """
+    precision = true_positives / np.maximum(detections, 1)
+    envelope = np.maximum.accumulate(precision[..., ::-1], axis=-1)[..., ::-1]
+    recalls_reached = np.searchsorted(RECALLS, true_positives / np.maximum(objects, 1), "right")
+    return (envelope * np.diff(recalls_reached, prepend=0)).sum(axis=-1) / len(RECALLS)
+
+
+def group_indices(groups: np.ndarray, count: int) -> list[np.ndarray]:
+    """Return, for each of `count` groups, the indices at which `groups` names it, in order."""
+    ends = np.bincount(groups, minlength=count).cumsum()
+    return np.split(groups.argsort(kind="stable"), ends[:-1])

@@ -14,34 +14,39 @@ from ..layers.norms import stored_affine
 from ..utils.files import write_atomically
 
 
-def blocks(model: nn.Module) -> dict[str, RepAdapterConv2d]:
+def adapter_blocks(model: nn.Module) -> dict[str, RepAdapterConv2d]:
     return {name: m for name, m in model.named_modules() if isinstance(m, RepAdapterConv2d)}
 
 
 @torch.no_grad()
 def pretrained_scales(model: nn.Module) -> dict[str, Tensor]:
-    """Before training, each block's two γ/σ add up to the pretrained layer's."""
-    return {name: (scale(b.norm) + scale(b.tuned.norm)).cpu() for name, b in blocks(model).items()}
+    """Return each block's pretrained γ/σ: before training, the sum of its two branches'."""
+    return {
+        name: (scale(b.norm) + scale(b.tuned.norm)).cpu()
+        for name, b in adapter_blocks(model).items()
+    }
 
 
 def scale(norm: nn.Module) -> Tensor:
+    """Return a BN layer's γ/σ."""
     return stored_affine(norm, torch.float32)[0]
 
 
 @torch.no_grad()
-def learned(block: RepAdapterConv2d, pretrained: Tensor) -> tuple[Tensor, Tensor]:
-    """Each filter's rate relative to fine-tuning's, and the degrees that its merged form turned."""
-    alive = pretrained.abs() > 1e-6
-    rate = (scale(block.tuned.norm).cpu() / pretrained).square()
+def filter_changes(block: RepAdapterConv2d, pretrained: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each filter's learning rate relative to fine-tuning, and its rotation in degrees."""
+    is_active = pretrained.abs() > 1e-6
+    learning_rate = (scale(block.tuned.norm).cpu() / pretrained).square()
     start = block.weight.cpu().double().flatten(1) * pretrained[:, None]
     cosine = F.cosine_similarity(block.merged()[0].cpu().flatten(1), start, eps=1e-30)
-    return rate[alive], cosine.clamp(-1, 1).acos().rad2deg()[alive]
+    return learning_rate[is_active], cosine.clamp(-1, 1).acos().rad2deg()[is_active]
 
 
 def draw_report(
     path: Path, metrics: list[dict[str, float]], model: nn.Module, scales: dict[str, Tensor]
 ) -> None:
-    layout = [["loss", "AP"], *([["rate", "rate"], ["turn", "turn"]] if scales else [])]
+    """Write report.png. `scales` is from `pretrained_scales`, and empty for other methods."""
+    layout = [["loss", "AP"], *([["lr", "lr"], ["angle", "angle"]] if scales else [])]
     figure = Figure(figsize=(11, 3.2 * len(layout)), layout="constrained")
     axes = figure.subplot_mosaic(layout)  # type: ignore[arg-type]
     draw_curves(axes["loss"], metrics, {"total_loss": "total"}, "Training loss")
@@ -50,15 +55,17 @@ def draw_report(
     draw_curves(axes["AP"], metrics, curves, "Validation")
     axes["AP"].set_ylim(0, 100)
     if scales:
-        rates, turns = zip(*(learned(b, scales[n]) for n, b in blocks(model).items()), strict=True)
+        learning_rates, angles = zip(
+            *(filter_changes(b, scales[n]) for n, b in adapter_blocks(model).items()), strict=True
+        )
         names = [name.removeprefix("backbone.").removeprefix("bottom_up.") for name in scales]
         title = (
             "Each filter's learning rate, (γ/σ)² of the tuned branch over the pretrained layer's"
         )
-        draw_layers(axes["rate"], rates, [], title)
-        axes["rate"].set_yscale("log")
+        draw_layers(axes["lr"], learning_rates, [], title)
+        axes["lr"].set_yscale("log")
         draw_layers(
-            axes["turn"], turns, names, "How far each merged filter turned from w0 (degrees)"
+            axes["angle"], angles, names, "Angle between each merged filter and w0 (degrees)"
         )
     save_figure(figure, path)
 
@@ -66,6 +73,7 @@ def draw_report(
 def draw_curves(
     axis: Any, metrics: list[dict[str, float]], labels: dict[str, str], title: str
 ) -> None:
+    """Plot the metrics that `labels` names against the step."""
     for key, label in labels.items():
         if points := [(row["iteration"] + 1, row[key]) for row in metrics if key in row]:
             axis.plot(*zip(*points, strict=True), marker=".", label=label)
@@ -74,10 +82,11 @@ def draw_curves(
 
 
 def draw_layers(axis: Any, values: tuple[Tensor, ...], names: list[str], title: str) -> None:
-    """For each layer: the median, the quartiles, and the 5th and 95th percentiles."""
-    shares = torch.tensor([0.05, 0.25, 0.5, 0.75, 0.95]).double()
+    """Plot, for each layer, the median, the quartiles and the 5th and 95th percentiles."""
+    quantiles = torch.tensor([0.05, 0.25, 0.5, 0.75, 0.95]).double()
     rows = [
-        layer.double().quantile(shares) if len(layer) else shares * torch.nan for layer in values
+        layer.double().quantile(quantiles) if len(layer) else quantiles * torch.nan
+        for layer in values
     ]
     low, lower, median, upper, high = torch.stack(rows).T.numpy()
     places = range(len(values))
