@@ -10,11 +10,12 @@ from pycocotools import mask as mask_util
 
 from .images import MAX_PIXELS
 from .problems import Problems
+from .run_lengths import decompress_runs
 from .samples import Label, Sample
 
 
 def mask_extent(segmentation: Any) -> list[float] | None:
-    """The box around a mask as it was written, or None if there is no readable mask."""
+    """Return the box around an unchecked mask, or None if it is absent or malformed."""
     try:
         if isinstance(segmentation, dict):
             x, y, width, height = mask_util.toBbox(_parse_rle(segmentation)).tolist()
@@ -26,7 +27,7 @@ def mask_extent(segmentation: Any) -> list[float] | None:
 
 
 def is_rectangle(segmentation: Any) -> bool:
-    """Whether it is one upright rectangle, as some tools write for a box."""
+    """Return whether a mask is one upright rectangle, as some tools write for a box."""
     try:
         (points,) = _parse_polygons(segmentation)
     except ValueError:
@@ -35,8 +36,14 @@ def is_rectangle(segmentation: Any) -> bool:
     return len(corners) in (2, 4) and all(len(set(axis)) <= 2 for axis in corners.T)
 
 
+def box_as_polygon(box: list[float]) -> list[list[float]]:
+    """Return the mask that fills a box."""
+    x0, y0, x1, y1 = box
+    return [[x0, y0, x1, y0, x1, y1, x0, y1]]
+
+
 def repair_mask(sample: Sample, label: Label, problems: Problems) -> bool:
-    """Put the label's mask into standard form. False if the object is to be dropped."""
+    """Put the label's mask into standard form, and return whether to keep the object."""
     assert sample.size
     width, height = sample.size
     rle: dict[str, Any] | None
@@ -49,8 +56,11 @@ def repair_mask(sample: Sample, label: Label, problems: Problems) -> bool:
             label.segmentation = _repair_polygons(sample, label, problems)
             rle = to_rle(label.segmentation, height, width) if label.segmentation else None
     except ValueError as error:
-        kind = "Objects with no usable 'segmentation' (mend them, or train on boxes only)"
-        problems.refuse(kind, f"{sample.where(label)}: {error}")
+        problems.refuse(
+            "Objects with no usable 'segmentation'",
+            f"{sample.where(label)}: {error}",
+            "Fix them, or train on boxes only with MODEL.MASK_ON False.",
+        )
         return True
     if rle and mask_util.area(rle):
         return True
@@ -59,7 +69,7 @@ def repair_mask(sample: Sample, label: Label, problems: Problems) -> bool:
 
 
 def to_rle(segmentation: Any, height: int, width: int) -> dict[str, Any]:
-    """Compressed RLE from any valid mask of a Detectron2 record."""
+    """Convert any valid mask of a Detectron2 record to compressed RLE."""
     if isinstance(segmentation, np.ndarray):
         return mask_util.encode(np.asfortranarray(segmentation, dtype=np.uint8))
     if isinstance(segmentation, list):
@@ -70,18 +80,18 @@ def to_rle(segmentation: Any, height: int, width: int) -> dict[str, Any]:
 
 
 def _repair_polygons(sample: Sample, label: Label, problems: Problems) -> list[list[float]]:
+    """Return the label's polygons as flat lists. Raise ValueError if they cannot be its mask."""
     assert sample.size
-    x0, y0, x1, y1 = label.box
-    rectangle = [[x0, y0, x1, y0, x1, y1, x0, y1]]
+    rectangle = box_as_polygon(label.box)
     parts = _parse_polygons(label.segmentation)
     if not parts:
         if label.crowd:
             return rectangle
         raise ValueError("it has no mask")
-    reach = max(np.abs(part).max() for part in parts)
-    if reach > 4 * max(sample.size):
+    largest = max(np.abs(part).max() for part in parts)
+    if largest > 4 * max(sample.size):
         raise ValueError("its polygon reaches far outside the image")
-    if reach <= 1 and max(label.box) > 2:
+    if largest <= 1 and max(label.box) > 2:
         raise ValueError("its polygon is in fractions of the image, not in pixels")
     if len(parts) == 1 and len(parts[0]) == 2:
         corners = np.sort(parts[0], axis=0).clip(0, sample.size).ravel()
@@ -96,7 +106,10 @@ def _repair_polygons(sample: Sample, label: Label, problems: Problems) -> list[l
 
 
 def _parse_polygons(segmentation: Any) -> list[np.ndarray]:
-    """Each part as (points, 2). Parts may be flat or pairs, and a lone one need not be nested."""
+    """Return each part of a mask as a (points, 2) array.
+
+    A part may be a flat list or a list of pairs, and a single part need not be nested.
+    """
     if not segmentation:
         return []
     try:
@@ -113,30 +126,16 @@ def _parse_polygons(segmentation: Any) -> list[np.ndarray]:
 
 
 def _parse_rle(rle: dict[str, Any]) -> dict[str, Any]:
+    """Validate compressed or uncompressed RLE, and return it compressed."""
     try:
         height, width = (int(side) for side in rle["size"])
         counts = rle["counts"]
-        runs = _decompress(counts) if isinstance(counts, str) else [int(run) for run in counts]
+        runs = decompress_runs(counts) if isinstance(counts, str) else [int(run) for run in counts]
     except (KeyError, TypeError, ValueError, OverflowError):
         raise ValueError("an RLE mask should have a 'size' and 'counts' of whole numbers") from None
-    if not (min(height, width) > 0 and sum(runs) == height * width <= MAX_PIXELS) or min(runs) < 0:
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"the RLE 'size' is over the limit of {MAX_PIXELS:,} pixels")
+    if min(height, width) <= 0 or sum(runs) != height * width or min(runs) < 0:
         raise ValueError(f"the RLE 'counts' do not fill its 'size' of [{height}, {width}]")
     encoded = mask_util.frPyObjects({"size": [height, width], "counts": runs}, height, width)
     return {"size": [height, width], "counts": encoded["counts"].decode()}
-
-
-def _decompress(counts: str) -> list[int]:
-    """COCO's text form: signed groups of 5 bits; from the fourth, relative to two runs before."""
-    runs: list[int] = []
-    value = shift = 0
-    for character in counts:
-        bits = ord(character) - ord("0")
-        if not 0 <= bits < 64 or shift > 30:
-            raise ValueError
-        value |= (bits & 0b11111) << shift
-        shift += 5
-        if not bits & 0b100000:
-            value -= (1 << shift) if bits & 0b10000 else 0
-            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
-            value = shift = 0
-    return runs

@@ -1,87 +1,165 @@
-"""What every reader produces and the checker repairs, and its form as a Detectron2 record."""
+"""What every label reader produces and the checks repair, and its form as a Detectron2 record."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from detectron2.config import CfgNode
 from detectron2.structures import BoxMode
 
+from ..config.defaults import DEFAULT_IGNORED_CLASSES
+from ..utils.errors import UserError
+from ..utils.names import normalize_class_name
+
 Record = dict[str, Any]
+CHOICES = {"UNLABELLED_IMAGES": ("background", "skip"), "MASK_VALUES": ("instances", "classes")}
 
 
 def non_crowd_annotations(record: Record) -> list[dict[str, Any]]:
-    return [x for x in record.get("annotations", []) if not x.get("iscrowd")]
+    """Return the annotations that are single objects, without crowd and ignored regions."""
+    return [each for each in record.get("annotations", []) if not each.get("iscrowd")]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The DATASETS keys that say what the label files mean."""
+
+    ignored_classes: tuple[str, ...] = ()
+    #: What an image with no label file is: "background", "skip", or "" for the format's rule.
+    unlabelled_images: str = ""
+    #: What the values of a PNG mask number: "instances", "classes", or "" to find out.
+    mask_values: str = ""
+    #: The classes of the trained model that the labels are for, if there is one.
+    model_classes: tuple[str, ...] = ()
+
+    @classmethod
+    def from_config(cls, keys: CfgNode) -> "ReadOptions":
+        """Take the options from `cfg.DATASETS`, and refuse values that they cannot have."""
+        for key, choices in CHOICES.items():
+            if keys[key] not in ("", *choices):
+                raise UserError(
+                    f"DATASETS.{key} must be {' or '.join(choices)}, not '{keys[key]}'."
+                )
+        # A model that has learned a class with one of the default names keeps it.
+        defaults = set(map(normalize_class_name, DEFAULT_IGNORED_CLASSES))
+        kept = defaults & set(map(normalize_class_name, keys.CLASSES))
+        ignored = [str(name) for name in keys.IGNORED_CLASSES]
+        return cls(
+            ignored_classes=tuple(
+                name for name in ignored if normalize_class_name(name) not in kept
+            ),
+            unlabelled_images=keys.UNLABELLED_IMAGES,
+            mask_values=keys.MASK_VALUES,
+            model_classes=tuple(keys.CLASSES),
+        )
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where one split is. `labels` is the file or folder that a message names."""
+    """Where one split's labels and images are."""
 
     format: str
+    #: A label file, a list of images, or a folder of label files. Messages name it.
     labels: Path
+    #: Where to look for the images, in order.
     image_folders: tuple[Path, ...]
-    #: For formats that are found file by file: YOLO's images, LabelMe's JSON.
+    #: For formats with a label file for each image: YOLO's images, LabelMe's JSON files, or masks.
     files: tuple[Path, ...] = ()
+    #: "train", "val" or "test", for formats in which one file or folder can hold several splits.
+    split: str = ""
+    #: The dataset's folder, for formats that look there for class names.
+    root: Path | None = None
+    options: ReadOptions = ReadOptions()
+    #: Output folders of `predict` within the dataset, which are not read.
+    skipped_outputs: tuple[Path, ...] = ()
 
 
 @dataclass(slots=True)
 class Label:
-    """One object. `box` is x0, y0, x1, y1 with pixel edges at whole numbers from 0."""
+    """One object."""
 
+    #: Where it is in its label file, such as "line 3", for messages.
     entry: str
+    #: Its class.
     name: str
+    #: x0, y0, x1, y1, with the edges of pixels at whole numbers from 0.
     box: list[float]
+    #: COCO's polygons or RLE. As the file has it, until it is checked.
     segmentation: Any = None
     area: float | None = None
     crowd: bool = False
     difficult: bool = False
-    #: As the file has them, until they are checked: x, y and visibility of each.
+    #: x, y and visibility of each. As the file has them, until they are checked.
     keypoints: Any = None
+
+    def as_annotation(self, category_id: int) -> dict[str, Any]:
+        """Return the label as an annotation of a Detectron2 record."""
+        annotation = {
+            "bbox": self.box,
+            "bbox_mode": BoxMode.XYXY_ABS,
+            "category_id": category_id,
+            "iscrowd": int(self.crowd),
+            "difficult": int(self.difficult),
+            "area": self.area,
+            "segmentation": self.segmentation,
+            "keypoints": self.keypoints,
+        }
+        return {key: value for key, value in annotation.items() if value is not None}
 
 
 @dataclass(slots=True)
 class Sample:
-    """One image. `path` is None if it was not found; `size` is width, height."""
+    """One image and its labels."""
 
     label_file: Path
+    #: The image's name as the labels give it.
     listed_name: str
     image_id: int | str
+    #: None if the image was not found.
     path: Path | None
+    #: Width and height. None if the labels do not give them, until the image is decoded.
     size: tuple[int, int] | None
     labels: list[Label] = field(default_factory=list)
-    #: Whether its coordinates are still fractions of the image, whose size only decoding tells.
+    #: Regions in which a detection of any class is neither right nor wrong.
+    ignored_regions: list[Label] = field(default_factory=list)
+    #: Whether the coordinates are still fractions of the image's size.
     in_fractions: bool = False
-    #: From decoding: a hash of the pixels, and their extent if they have over 8 bits.
+    #: False in formats that need not give the image's size.
+    expects_size: bool = True
+    #: A hash of the pixels, from decoding.
     digest: bytes = b""
+    #: Recognises the image after it is resized or saved again. From decoding.
+    fingerprint: bytes = b""
+    #: The lowest and highest pixel values of a high bit depth image, from decoding.
     extent: tuple[float, float] | None = None
+    #: Whether its labels are pre-labels that nobody has changed.
+    is_model_labelled: bool = False
 
     def scale_to(self, size: tuple[int, int]) -> None:
+        """Turn coordinates that are fractions of the image into pixels."""
         self.size, self.in_fractions = size, False
-        for label in self.labels:
+        for label in self.labels + self.ignored_regions:
             for values in (label.box, *(label.segmentation or [])):
                 values[:] = [value * size[index % 2] for index, value in enumerate(values)]
 
     def where(self, label: Label | None = None) -> str:
-        return f"{self.label_file}: {self.listed_name}" + (f", {label.entry}" if label else "")
+        """Name the label file, the image and optionally one label, for a message."""
+        place = f"{self.label_file}: {self.listed_name}"
+        return f"{place}, {label.entry}" if label else place
 
     def has_objects(self) -> bool:
         return any(not label.crowd for label in self.labels)
 
     def as_record(self, class_ids: dict[str, int]) -> Record:
+        """Return the checked sample as a Detectron2 record."""
         assert self.size, "only checked samples become records"
-        annotations = []
-        for label in self.labels:
-            annotation = {
-                "bbox": label.box,
-                "bbox_mode": BoxMode.XYXY_ABS,
-                "category_id": class_ids[label.name],
-                "iscrowd": int(label.crowd),
-                "difficult": int(label.difficult),
-                "area": label.area,
-                "segmentation": label.segmentation,
-                "keypoints": label.keypoints,
-            }
-            annotations.append({k: v for k, v in annotation.items() if v is not None})
+        annotations = [label.as_annotation(class_ids[label.name]) for label in self.labels]
+        # COCO's protocol ignores a detection in a crowd region of its own class.
+        annotations += [
+            region.as_annotation(class_id) | {"iscrowd": 1, "ignored_region": True}
+            for region in self.ignored_regions
+            for class_id in class_ids.values()
+        ]
         return {
             "file_name": str(self.path),
             "label_file": str(self.label_file),
@@ -92,14 +170,30 @@ class Sample:
         }
 
 
+class Category(NamedTuple):
+    """A class as the label files list it."""
+
+    id: int | str
+    name: str
+
+
 @dataclass
 class Split:
-    """The images of one source, and the class names that it lists, used or not."""
+    """The images of one source, and the classes that its files list, whether used or not."""
 
     source: Source
     samples: list[Sample]
+    #: In the order of their ids.
     listed_classes: list[str] = field(default_factory=list)
     #: The names of each class's keypoints, as the file has them.
     keypoint_names: dict[str, Any] = field(default_factory=dict)
-    #: Each class's id in the label files, where they have ids.
+    #: Each listed class's id, in the files' order. Of two ids with one name, the one in use.
     class_ids: dict[str, int | str] = field(default_factory=dict)
+    #: Every id with its name, in the files' order. Empty in formats that have no ids.
+    categories: list[Category] = field(default_factory=list)
+    #: How the files write a box, where users confuse the conventions: "xyxy", "xywh" or "".
+    box_convention: str = ""
+
+    def all_labels(self) -> list[tuple[Sample, Label]]:
+        """Return each label of the split with its image."""
+        return [(sample, label) for sample in self.samples for label in sample.labels]

@@ -1,1 +1,1 @@
-"""Repair what has one meaning and refuse the rest, whatever format it came from."""
+"""Checks of labels and images in any format: repair what has one meaning, and refuse the rest."""

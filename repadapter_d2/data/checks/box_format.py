@@ -1,6 +1,6 @@
-"""Notice boxes that are not in their format's form: corners in COCO's, sizes in VOC's.
+"""Refuse boxes that are written in another format's convention, such as corners in a COCO file.
 
-No single box can tell, so the whole split votes.
+A single box rarely shows this, so the decision is taken over a whole split.
 """
 
 import math
@@ -9,71 +9,117 @@ from ..masks import mask_extent
 from ..problems import Problems
 from ..samples import Label, Sample, Split
 
-# A format is the same throughout a file, so an even spread of its boxes is enough.
-MAX_VOTERS = 2000
-KIND = "Files whose 'bbox' is not [x, y, width, height] in pixels"
+#: A file keeps to one convention, so an even spread of this many boxes is enough to judge it.
+MAX_BOXES_EXAMINED = 2000
 
 
 def check_box_format(split: Split, problems: Problems) -> None:
-    if split.source.format == "coco":
-        _check_coco(split, problems)
-    elif split.source.format == "voc":
-        _check_voc(split, problems)
+    """Refuse a split whose boxes only make sense in another convention than its format's."""
+    if split.box_convention == "xywh":
+        _check_sizes_are_sizes(split, problems)
+    elif split.box_convention == "xyxy":
+        _check_corners_are_corners(split, problems)
 
 
-def _check_voc(split: Split, problems: Problems) -> None:
-    """Boxes dragged backwards are reversed too, but read as sizes many would leave the image."""
-    boxes = [(s, x, s.size) for s in split.samples for x in s.labels if s.size]
-    reversed_ = [(s, x) for s, x, _ in boxes if x.box[0] > x.box[2] or x.box[1] > x.box[3]]
-    fit = sum(
-        x.box[0] + x.box[2] <= w + 2 and x.box[1] + x.box[3] <= h + 2 for _, x, (w, h) in boxes
-    )
-    if len(reversed_) >= max(2, 0.1 * len(boxes)) and fit >= 0.95 * len(boxes):
-        kind = "Splits whose xmax and ymax hold the width and height (add xmin and ymin to them)"
-        problems.refuse(kind, reversed_[0][0].where(reversed_[0][1]))
+def _check_corners_are_corners(split: Split, problems: Problems) -> None:
+    """Refuse xmax and ymax that hold the width and height."""
+    labels = [(sample, label) for sample, label in split.all_labels() if sample.size]
+    backwards = [(sample, label) for sample, label in labels if _is_reversed(label.box)]
+    # Boxes that were dragged backwards are reversed too, but read as sizes, many leave the image.
+    fitting = sum(_is_within(sample, _as_sized(label), margin=2) for sample, label in labels)
+    if len(backwards) >= max(2, 0.1 * len(labels)) and fitting >= 0.95 * len(labels):
+        sample, label = backwards[0]
+        problems.refuse(
+            "Splits whose xmax and ymax hold the width and height",
+            sample.where(label),
+            "Add xmin and ymin to them.",
+        )
 
 
-def _check_coco(split: Split, problems: Problems) -> None:
-    voters = [(sample, label) for sample in split.samples for label in sample.labels]
-    voters = [(s, label) for s, label in voters if label.box[:2] != label.box[2:]]
-    voters = voters[:: len(voters) // MAX_VOTERS + 1]
-    possible = [(s, label) for s, label in voters if _area(_as_written(label)) > 0]
-    likely = [(s, label) for s, label in possible if _fits_only_as_corners(s, label)]
-    off_mask = [(s, label) for s, label in voters if _mask_overlap(label, label.box) < 0.3]
-    if likely and len(possible) >= 0.9 * len(voters) and len(likely) >= 0.2 * len(voters):
-        (sample, label), cause = likely[0], "holds two corners, as do the file's other boxes"
-    elif len(off_mask) > len(voters) / 2:
-        (sample, label), cause = off_mask[0], "is not around its mask, nor are most others"
+def _check_sizes_are_sizes(split: Split, problems: Problems) -> None:
+    """Refuse [x, y, width, height] that holds two corners, or a centre and a size."""
+    labels = [(sample, label) for sample, label in split.all_labels() if _has_size(label.box)]
+    labels = labels[:: len(labels) // MAX_BOXES_EXAMINED + 1]
+    may_be_corners = [(sample, label) for sample, label in labels if _area(_as_xywh(label)) > 0]
+    corners = [each for each in may_be_corners if _fits_only_as_corners(*each)]
+    off_mask = [(sample, label) for sample, label in labels if _mask_iou(label, label.box) < 0.3]
+    overflowing = [(sample, label) for sample, label in labels if _overflows(sample, label.box)]
+    all_fit_as_centres = all(_is_within(sample, _as_centred(label)) for sample, label in labels)
+    if corners and len(may_be_corners) >= 0.9 * len(labels) and len(corners) >= 0.2 * len(labels):
+        example, cause = corners[0], "holds two corners, as do the file's other boxes"
+    elif len(off_mask) > len(labels) / 2:
+        example, cause = off_mask[0], "is not around its mask, nor are most others"
+    elif all_fit_as_centres and len(overflowing) >= max(3, 0.1 * len(labels)):
+        example, cause = overflowing[0], "starts with the centre, as do the file's other boxes"
     else:
         return
-    written = ", ".join(f"{value:g}" for value in _as_written(label))
-    problems.refuse(KIND, f"{sample.where(label)}: [{written}] {cause}")
+    sample, label = example
+    written = ", ".join(f"{value:g}" for value in _as_xywh(label))
+    problems.refuse(
+        "Files whose 'bbox' is not [x, y, width, height] in pixels",
+        f"{sample.where(label)}: [{written}] {cause}",
+        "Convert the boxes, so that x and y are the top left corner.",
+    )
 
 
-def _as_written(label: Label) -> list[float]:
+def _fits_only_as_corners(sample: Sample, label: Label) -> bool:
+    """Return whether the label's mask, area or image shows that its four numbers are corners."""
+    corners = _as_xywh(label)
+    if not math.isnan(iou := _mask_iou(label, corners)):
+        return iou > max(0.8, _mask_iou(label, label.box) + 0.1)
+    if label.area and abs(_area(corners) - label.area) < 1 and _area(label.box) > 1.1 * label.area:
+        return True
+    return _overflows(sample, label.box) and _is_within(sample, corners)
+
+
+def _as_xywh(label: Label) -> list[float]:
+    """Return the four numbers that the file has."""
     x0, y0, x1, y1 = label.box
     return [x0, y0, x1 - x0, y1 - y0]
+
+
+def _as_sized(label: Label) -> list[float]:
+    """Return the corners that the box would have if its second corner were its size."""
+    x, y, width, height = label.box
+    return [x, y, x + width, y + height]
+
+
+def _as_centred(label: Label) -> list[float]:
+    """Return the corners that the box would have if the file's x and y were its centre."""
+    x, y, width, height = _as_xywh(label)
+    return [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+
+
+def _is_reversed(box: list[float]) -> bool:
+    return box[0] > box[2] or box[1] > box[3]
+
+
+def _has_size(box: list[float]) -> bool:
+    return box[:2] != box[2:]
+
+
+def _is_within(sample: Sample, box: list[float], margin: float = 1) -> bool:
+    width, height = sample.size or (math.inf, math.inf)
+    return min(box[:2]) >= -margin and box[2] <= width + margin and box[3] <= height + margin
+
+
+def _overflows(sample: Sample, box: list[float]) -> bool:
+    """Return whether a box reaches well past the image's right or bottom edge."""
+    width, height = sample.size or (math.inf, math.inf)
+    return box[2] > 1.05 * width or box[3] > 1.05 * height
 
 
 def _area(box: list[float]) -> float:
     return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
 
 
-def _mask_overlap(label: Label, box: list[float]) -> float:
-    """IoU with the box around the mask. NaN, which loses every comparison, with no real mask."""
+def _mask_iou(label: Label, box: list[float]) -> float:
+    """Return the IoU of `box` with the box around the label's mask.
+
+    With no mask, or a tiny one, it is NaN, which makes every comparison false.
+    """
     extent = mask_extent(label.segmentation)
     if not extent or _area(extent) < 16:
         return math.nan
-    shared = _area([*map(max, box[:2], extent[:2]), *map(min, box[2:], extent[2:])])
-    return shared / (_area(box) + _area(extent) - shared)
-
-
-def _fits_only_as_corners(sample: Sample, label: Label) -> bool:
-    corners = _as_written(label)
-    if not math.isnan(overlap := _mask_overlap(label, corners)):
-        return overlap > max(0.8, _mask_overlap(label, label.box) + 0.1)
-    if label.area and abs(_area(corners) - label.area) < 1 and _area(label.box) > 1.1 * label.area:
-        return True
-    width, height = sample.size or (math.inf, math.inf)
-    overflows = label.box[2] > 1.05 * width or label.box[3] > 1.05 * height
-    return overflows and corners[2] <= width + 1 and corners[3] <= height + 1
+    intersection = _area([*map(max, box[:2], extent[:2]), *map(min, box[2:], extent[2:])])
+    return intersection / (_area(box) + _area(extent) - intersection)

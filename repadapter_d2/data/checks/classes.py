@@ -1,4 +1,4 @@
-"""Settle on one list of classes for all splits, matching them by name."""
+"""Make one list of classes for all splits, matching them by name."""
 
 import itertools
 from collections import Counter
@@ -9,53 +9,76 @@ from ..problems import Problems
 from ..samples import Split
 
 
-def settle_classes(splits: list[Split], fixed: Sequence[str], problems: Problems) -> list[str]:
-    """Give every label its class's one spelling, and return the classes.
+def unify_classes(
+    splits: list[Split], fixed: Sequence[str], problems: Problems, drop_unknown: bool = False
+) -> list[str]:
+    """Give all labels of a class the same spelling, and return the classes.
 
-    Unless `fixed` names them, they are the classes in use, in alphabetical order: ids and their
-    order change from one export to the next.
+    Args:
+        fixed: a model's classes. If empty, the classes are those in use, in alphabetical order,
+            since ids and their order change from one export to the next.
+        drop_unknown: leave out the objects of a class that is not in `fixed`, instead of refusing.
     """
-    spellings = Counter(x.name for split in splits for s in split.samples for x in s.labels)
-    chosen = {normalize_class_name(name): name for name in fixed}
-    if not fixed:
-        for name, _ in spellings.most_common():
-            chosen.setdefault(normalize_class_name(name), name)
-    renamed = {
-        name: name if name in fixed else chosen.get(normalize_class_name(name))
-        for name in spellings
+    labels = [each for split in splits for each in split.all_labels()]
+    counts = Counter(label.name for _, label in labels)
+    spellings: dict[str, str] = {}
+    for name in fixed or [name for name, _ in counts.most_common()]:
+        spellings.setdefault(normalize_class_name(name), name)
+    # An older model may have two classes whose names differ only in spelling.
+    class_of = {
+        name: name if name in fixed else spellings.get(normalize_class_name(name))
+        for name in counts
     }
-    unknown = {}
-    for sample in (sample for split in splits for sample in split.samples):
-        for label in sample.labels:
-            if (spelling := renamed[label.name]) is None:
-                unknown[label.name] = sample.where(label)
-            elif spelling != label.name:
-                where = f"'{label.name}' as '{spelling}' in {sample.where(label)}"
-                problems.warn("Labels spelt unlike their class, merged", where)
-                label.name = spelling
-    for name, where in unknown.items():
-        problems.refuse("Classes that the model does not have", f"'{name}' in {where}")
+
+    unknown: dict[str, str] = {}
+    for sample, label in labels:
+        spelling = class_of[label.name]
+        if spelling is None:
+            unknown.setdefault(label.name, sample.where(label))
+        elif spelling != label.name:
+            where = f"'{label.name}' as '{spelling}' in {sample.where(label)}"
+            problems.warn("Labels spelt unlike their class, merged", where)
+            label.name = spelling
+    if drop_unknown:
+        warn_of_classes("Classes that the model does not have, left out", list(unknown), problems)
+        for sample in (sample for split in splits for sample in split.samples):
+            sample.labels = [label for label in sample.labels if label.name not in unknown]
+    else:
+        for name, where in unknown.items():
+            problems.refuse(
+                "Classes that the model does not have",
+                f"'{name}' in {where}",
+                "Rename them, or add them to DATASETS.CLASSES and train a new model.",
+            )
     if fixed:
         return list(fixed)
+    _warn_of_unused_classes(splits, set(spellings), problems)
+    return [spellings[key] for key in sorted(spellings)]
+
+
+def _warn_of_unused_classes(splits: list[Split], used: set[str], problems: Problems) -> None:
+    """Name the classes that the files list but no object has. `used` holds normalised names."""
+    ignored = {
+        normalize_class_name(name)
+        for split in splits
+        for name in split.source.options.ignored_classes
+    }
     listed = dict.fromkeys(name for split in splits for name in split.listed_classes)
-    unused = [name for name in listed if normalize_class_name(name) not in chosen]
+    unused = [name for name in listed if normalize_class_name(name) not in used | ignored]
     warn_of_classes("Categories with no objects, left out", unused, problems)
-    return [chosen[key] for key in sorted(chosen)]
 
 
-def own_ids(split: Split, classes: list[str]) -> list[int | str]:
-    """Each class's id in the split's files. One that they lack gets the next free number."""
-    ids = {normalize_class_name(name): own for name, own in split.class_ids.items()}
-    free = itertools.count(
-        max((own + 1 for own in ids.values() if isinstance(own, int)), default=0)
-    )
-    return [
-        ids[normalize_class_name(name)] if normalize_class_name(name) in ids else next(free)
-        for name in classes
-    ]
+def label_file_ids(split: Split, classes: list[str]) -> list[int | str]:
+    """Return each class's id in the split's label files, or the next free number if it has none."""
+    ids = {normalize_class_name(name): class_id for name, class_id in split.class_ids.items()}
+    numbers = [class_id for class_id in split.class_ids.values() if isinstance(class_id, int)]
+    free = itertools.count(max(numbers, default=-1) + 1)
+    return [ids[key] if key in ids else next(free) for key in map(normalize_class_name, classes)]
 
 
 def warn_of_classes(kind: str, names: list[str], problems: Problems) -> None:
-    """Name them all in the example, which is the only entry that the user sees."""
-    for _ in names:
-        problems.warn(kind, ", ".join(f"'{name}'" for name in names[:20]))
+    """Give one warning that lists the classes, unless there are none."""
+    problems.warn_of_all(kind, [f"'{name}'" for name in names])
+
+
+settle_classes, own_ids = unify_classes, label_file_ids

@@ -1,6 +1,5 @@
 """Check that each image decodes and has the size that its labels assume."""
 
-import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,23 +7,32 @@ from detectron2.utils import comm
 
 from ...utils.comm import all_gather
 from ..bit_depth import Extent, extent_of
-from ..images import (
-    map_with_progress,
-    read_preview,
-)
+from ..fingerprints import can_fingerprint, fingerprint, pixel_digest
+from ..images import map_with_progress, read_pixels, read_preview
 from ..problems import Problems
 from ..samples import Sample
 
 
 class ImageFacts(NamedTuple):
-    size: tuple[int, int]  # Upright
-    turned: bool
+    """What decoding an image tells about it."""
+
+    #: Width and height, upright.
+    size: tuple[int, int]
+    #: Whether its EXIF orientation swaps width and height.
+    is_sideways: bool
+    #: A hash of the pixels.
     digest: bytes
-    extent: Extent | None  # Of its values, if it has over 8 bits
+    #: Recognises the image after it is resized or saved again.
+    fingerprint: bytes
+    #: The range of its values, if it has a high bit depth.
+    extent: Extent | None
 
 
 def check_images(samples: list[Sample], problems: Problems) -> None:
-    """Fill in missing sizes. Every rank must call this; the main one does the decoding."""
+    """Decode every image, and fill in its sample's size and hash.
+
+    Every rank must call this. The main one does the decoding.
+    """
     paths = list(dict.fromkeys(sample.path for sample in samples if sample.path))
     results = []
     if comm.is_main_process():
@@ -33,35 +41,57 @@ def check_images(samples: list[Sample], problems: Problems) -> None:
     for sample in samples:
         facts = inspected[sample.path] if sample.path else None
         if isinstance(facts, str):
-            problems.refuse("Images that cannot be used", f"{sample.path}: {facts}")
+            advice = "Copy or convert them again, or remove them and their labels."
+            problems.refuse("Images that cannot be used", f"{sample.path}: {facts}", advice)
         elif facts:
             sample.digest, sample.extent = facts.digest, facts.extent
-            _compare_size(sample, facts, problems)
+            sample.fingerprint = facts.fingerprint
+            _check_size(sample, facts, problems)
 
 
 def _inspect(path: Path) -> ImageFacts | str:
+    """Decode an image and return its facts, or the reason why it cannot be read."""
     try:
-        pixels, size, turned = read_preview(path)
-    except Exception as error:  # Pillow's parsers raise many types on damaged files
+        pixels, size, is_sideways = read_preview(path)
+        detailed = pixels if can_fingerprint(pixels, size) else read_pixels(path)
+    except Exception as error:  # Pillow's parsers raise many types on damaged files.
         return str(error)
-    digest = hashlib.sha1(pixels.tobytes(), usedforsecurity=False).digest()
-    return ImageFacts(size, turned, digest, None if pixels.dtype == "uint8" else extent_of(pixels))
+    extent = None if pixels.dtype == "uint8" else extent_of(pixels)
+    return ImageFacts(size, is_sideways, pixel_digest(pixels), fingerprint(detailed, size), extent)
 
 
-def _compare_size(sample: Sample, facts: ImageFacts, problems: Problems) -> None:
+def _check_size(sample: Sample, facts: ImageFacts, problems: Problems) -> None:
+    """Give the sample its image's size, or refuse it if its labels are for another size."""
     if sample.in_fractions:
         sample.scale_to(facts.size)
     elif sample.size is None:
         sample.size = facts.size
-        problems.warn("Images with no listed size, given the file's size", sample.where())
-        if facts.turned:
-            problems.warn("EXIF-turned images assumed to be labelled upright", sample.where())
-    elif sample.size != facts.size:
-        kind = "Images whose size is not the listed one (resized after labelling?)"
-        if facts.turned and sample.size == facts.size[::-1]:
-            kind = (
-                "Images with an EXIF turn that the listed size ignores "
-                "(remove the EXIF tag if they were labelled unturned; else swap width and height)"
+        if sample.expects_size:
+            problems.warn("Images with no listed size, given the file's size", sample.where())
+        fits_as_stored = _boxes_fit(sample, facts.size[::-1])
+        if facts.is_sideways and fits_as_stored and not _boxes_fit(sample, facts.size):
+            problems.refuse(
+                "Images with an EXIF rotation that their boxes ignore",
+                sample.where(),
+                "They were labelled as stored, not upright. Remove the EXIF orientation tag.",
             )
+    elif sample.size != facts.size:
         sizes = "listed as {} x {}, but it is {} x {}".format(*sample.size, *facts.size)
-        problems.refuse(kind, f"{sample.where()}: {sizes}")
+        if facts.is_sideways and sample.size == facts.size[::-1]:
+            kind = "Images with an EXIF rotation that the listed size ignores"
+            advice = (
+                "If they were labelled as stored, remove the EXIF orientation tag. If they were "
+                "labelled upright, swap the listed width and height."
+            )
+        else:
+            kind = "Images whose size is not the listed one"
+            advice = "If they were resized after labelling, use the original images."
+        problems.refuse(kind, f"{sample.where()}: {sizes}", advice)
+
+
+def _boxes_fit(sample: Sample, size: tuple[int, int]) -> bool:
+    """Return whether all the sample's boxes lie within an image of `size`, to within 2%."""
+    width, height = size
+    return all(
+        label.box[2] <= 1.02 * width and label.box[3] <= 1.02 * height for label in sample.labels
+    )

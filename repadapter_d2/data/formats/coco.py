@@ -1,4 +1,4 @@
-"""COCO JSON."""
+"""COCO JSON: one file for each split."""
 
 import math
 import re
@@ -11,144 +11,173 @@ from typing import Any
 from ...utils.files import write_json
 from ..masks import mask_extent
 from ..problems import Problems
-from ..samples import Label, Sample, Source, Split
+from ..samples import Category, Label, Sample, Source, Split
+from .coco_keys import SECTIONS, with_standard_keys
 from .labelme import is_labelme
-from .layout import Found, image_folders, split_named
-from .lookup import Finder, pick_image
-from .parsing import BAD_ENTRY, BAD_FILE, flag, listed_size, number, read_json, text
+from .layout import Candidates, image_folders, split_named
+from .lookup import FileFinder
+from .parsing import (
+    parse_flag,
+    parse_name,
+    parse_number,
+    parse_size,
+    read_json,
+    read_start,
+    refuse_entry,
+    refuse_file,
+)
 
-SECTIONS = ("images", "annotations", "categories")
-COCO_TASKS = ("instances_", "person_keypoints_")
-OTHER_COCO_TASKS = ("captions_", "panoptic_", "stuff_", "image_info_")
+# How the names of the official files start.
+INSTANCES, KEYPOINTS = "instances_", "person_keypoints_"
+OTHER_TASKS = ("captions_", "panoptic_", "stuff_", "image_info_")
 
 
-def find(root: Path, files: list[Path], keypoints: bool = False, sure: bool = True) -> Found:
-    """Unless `sure`, a split's lone JSON counts unopened, for the reader to say what is wrong."""
-    paths = [
-        p for p in files if p.suffix.lower() == ".json" and not p.name.startswith(OTHER_COCO_TASKS)
-    ]
-    # COCO keeps keypoints in files of their own, beside those of instances.
-    if not keypoints or any(path.name.startswith(COCO_TASKS[1]) for path in paths):
-        paths = [path for path in paths if not path.name.startswith(COCO_TASKS[not keypoints])]
+def find(
+    root: Path, files: list[Path], keypoints: bool = False, assume_coco: bool = False
+) -> Candidates:
+    """Return each split's COCO files.
+
+    Args:
+        keypoints: prefer COCO's keypoint files to the instance files beside them.
+        assume_coco: take a split's only JSON file unopened, so that `read` says what it lacks.
+    """
+    paths = [path for path in files if path.suffix.lower() == ".json"]
+    use_keypoint_files = keypoints and any(path.name.startswith(KEYPOINTS) for path in paths)
+    unwanted = (*OTHER_TASKS, INSTANCES if use_keypoint_files else KEYPOINTS)
     by_split = defaultdict(list)
     for path in paths:
-        if not is_labelme(path):
+        if not path.name.startswith(unwanted) and not is_labelme(path):
             by_split[split_named(*reversed(path.relative_to(root).parts))].append(path)
     found = {}
     for split, paths in by_split.items():
         if split is None and "train" in by_split:
             continue
         paths = [path for path in paths if "trainval" not in path.stem] or paths
-        if len(paths) > 1 or sure:
-            paths = [path for path in paths if _is_coco(path, if_unreadable=not sure)]
+        if len(paths) > 1 or not assume_coco:
+            paths = [path for path in paths if _is_coco(path, assume_coco)]
         if paths:
             found[split or "train"] = paths
     return found
 
 
-def _is_coco(path: Path, if_unreadable: bool) -> bool:
+def _is_coco(path: Path, assume_coco: bool) -> bool:
+    """Return whether a JSON file is COCO's. A damaged one may be, and must not be passed over."""
     try:
-        document = read_json(path)
+        document = with_standard_keys(read_json(path), "file")
     except ValueError:
-        return if_unreadable
-    return isinstance(document, dict) and isinstance(document.get("images"), list)
+        return assume_coco or bool(re.search('"(images|annotations)"', read_start(path)))
+    return isinstance(document.get("images"), list)
 
 
 def source(labels: Path, split: str, root: Path | None) -> Source:
-    subset = labels.stem.removeprefix(COCO_TASKS[0]).removeprefix(COCO_TASKS[1])
+    subset = labels.stem.removeprefix(INSTANCES).removeprefix(KEYPOINTS)
     return Source("coco", labels, image_folders(labels.parent, subset, split, root))
 
 
 def read(source: Source, problems: Problems) -> Split:
     try:
-        document = read_json(source.labels)
+        document = with_standard_keys(read_json(source.labels), "file")
         for section in SECTIONS:
-            if not isinstance(document, dict) or not isinstance(document.get(section), list):
-                raise ValueError(f"it has no '{section}' list; export the labels as COCO JSON")
+            if not isinstance(document.get(section), list):
+                raise ValueError(f"it has no '{section}' list{_describe_keys(document)}")
     except ValueError as error:
-        problems.refuse(BAD_FILE, f"{source.labels}: {error}")
+        refuse_file(problems, source.labels, error)
         return Split(source, [])
-    reader = _Reader(source, document, problems)
-    names, samples = reader.categories(), reader.images()
-    reader.attach_annotations(names, samples)
-    by_id = sorted(names, key=lambda key: (len(key), key))  # numeric order for whole numbers
-    return Split(
-        source, list(samples.values()), [names[key] for key in by_id], reader.keypoints, reader.ids
-    )
+    return _Reader(source, document, problems).read()
 
 
 class _Reader:
-    def __init__(self, source: Source, document: dict[str, list], problems: Problems) -> None:
-        self.file, self.document, self.problems = source.labels, document, problems
-        self.finder = Finder(source.image_folders)
-        self.keypoints: dict[str, Any] = {}
-        self.ids: dict[str, int | str] = {}
+    """Reads the three sections of one COCO file. Ids are kept as text, so 7 and "7" match."""
 
-    def entries(self, section: str, *required: str) -> Iterator[tuple[dict, list[str]]]:
-        """Each entry that has the required fields, with their values as text."""
+    def __init__(self, source: Source, document: dict[str, Any], problems: Problems) -> None:
+        self.file, self.document, self.problems = source.labels, document, problems
+        self.finder = FileFinder(source.image_folders)
+        self.split = Split(source, [], box_convention="xywh")
+        self.class_names: dict[str, str] = {}
+        self.samples: dict[str, Sample] = {}
+
+    def read(self) -> Split:
+        self.read_categories()
+        self.read_images()
+        self.read_annotations()
+        split, names = self.split, self.class_names
+        split.samples = list(self.samples.values())
+        split.categories = [Category(_original_id(key), name) for key, name in names.items()]
+        in_numeric_order = sorted(names, key=lambda key: (len(key), key))
+        split.listed_classes = [names[key] for key in in_numeric_order]
+        return split
+
+    def entries(self, section: str, *required: str) -> Iterator[tuple[dict[str, Any], list[str]]]:
+        """Yield each entry of a section with the values of its `required` keys, or refuse it."""
         for index, entry in enumerate(self.document[section]):
             try:
                 if not isinstance(entry, dict):
                     raise ValueError(f"expected an object, not {reprlib.repr(entry)}")
-                values = [text(entry.get(key), f"'{key}'") for key in required]
+                entry = with_standard_keys(entry, section)
+                if missing := [key for key in required if key not in entry]:
+                    raise ValueError(f"'{missing[0]}' is missing{_describe_keys(entry)}")
+                values = [parse_name(entry[key], f"'{key}'") for key in required]
             except ValueError as error:
-                self.problems.refuse(BAD_ENTRY, f"{self.file}: {section}[{index}]: {error}")
+                refuse_entry(self.problems, f"{self.file}: {section}[{index}]", error)
             else:
                 yield entry, values
 
-    def categories(self) -> dict[str, str]:
-        names: dict[str, str] = {}
+    def read_categories(self) -> None:
         for entry, (key, name) in self.entries("categories", "id", "name"):
-            self.ids.setdefault(name, _as_id(key))
+            self.split.class_ids.setdefault(name, _original_id(key))
             if entry.get("keypoints"):
-                self.keypoints[name] = entry["keypoints"]
-            if names.setdefault(key, name) != name:
-                where = f"{self.file}: category {key} is '{names[key]}' and '{name}'"
-                self.problems.refuse("Duplicate category ids", where)
-        return names
+                self.split.keypoint_names[name] = entry["keypoints"]
+            if self.class_names.setdefault(key, name) != name:
+                where = f"{self.file}: category {key} is '{self.class_names[key]}' and '{name}'"
+                self.problems.refuse("Duplicate category ids", where, "Give each its own id.")
 
-    def images(self) -> dict[str, Sample]:
-        samples: dict[str, Sample] = {}
+    def read_images(self) -> None:
         for entry, (key, name) in self.entries("images", "id", "file_name"):
-            if key not in samples:
-                size = listed_size(entry.get("width"), entry.get("height"))
-                sample = samples[key] = Sample(self.file, name, _as_id(key), None, size)
-                sample.path = pick_image(sample, self.finder.find(name), self.finder, self.problems)
-            elif samples[key].listed_name == name:
-                self.problems.warn("Duplicate image entries, read once", samples[key].where())
+            if isinstance(entry["file_name"], str):
+                name = entry["file_name"]  # Not stripped: a file's name may start with a space.
+            if key not in self.samples:
+                size = parse_size(entry.get("width"), entry.get("height"))
+                sample = self.samples[key] = Sample(self.file, name, _original_id(key), None, size)
+                self.finder.assign_image(sample, self.finder.find(name), self.problems)
+            elif self.samples[key].listed_name == name:
+                self.problems.warn("Duplicate image entries, read once", self.samples[key].where())
             else:
-                where = f"{self.file}: image {key} is {samples[key].listed_name} and {name}"
-                self.problems.refuse("Duplicate image ids", where)
-        return samples
+                where = f"{self.file}: image {key} is {self.samples[key].listed_name} and {name}"
+                self.problems.refuse("Duplicate image ids", where, "Give each its own id.")
 
-    def attach_annotations(self, names: dict[str, str], samples: dict[str, Sample]) -> None:
-        seen = set()
+    def read_annotations(self) -> None:
+        seen_ids = set()
         for entry, (image, category) in self.entries("annotations", "image_id", "category_id"):
             key = entry.get("id")
             label = Label("an annotation" if key is None else f"annotation {key}", "", [])
-            if (sample := samples.get(image)) is None:
-                where = f"{self.file}: {label.entry} has image_id {image}"
-                self.problems.refuse("Annotations of an image that 'images' does not list", where)
+            if (sample := self.samples.get(image)) is None:
+                self.problems.refuse(
+                    "Annotations of an image that 'images' does not list",
+                    f"{self.file}: {label.entry} has image_id {image}",
+                    "List the image, or remove its annotations.",
+                )
                 continue
-            if key is not None and label.entry in seen:
+            if key is not None and label.entry in seen_ids:
                 self.problems.warn("Duplicate annotation ids, renumbered", sample.where(label))
-            seen.add(label.entry)
+            seen_ids.add(label.entry)
             try:
-                if category not in names:
+                if category not in self.class_names:
                     raise ValueError(f"category_id {category} is not among the 'categories'")
-                label.name = names[category]
-                self.ids[label.name] = _as_id(category)  # Of two with one name, the one in use.
-                self.fill(label, entry, sample)
+                label.name = self.class_names[category]
+                self.split.class_ids[label.name] = _original_id(category)
+                self.fill_label(label, entry, sample)
                 sample.labels.append(label)
             except ValueError as error:
-                self.problems.refuse(BAD_ENTRY, f"{sample.where(label)}: {error}")
+                refuse_entry(self.problems, sample.where(label), error)
 
-    def fill(self, label: Label, entry: dict[str, Any], sample: Sample) -> None:
+    def fill_label(self, label: Label, entry: dict[str, Any], sample: Sample) -> None:
+        """Copy an annotation's geometry and flags into `label`."""
         label.segmentation = entry.get("segmentation") or None
         label.keypoints = entry.get("keypoints")
-        label.crowd = flag(entry.get("iscrowd"), "'iscrowd'")
-        label.difficult = flag(entry.get("ignore"), "'ignore'")
-        if isinstance(area := entry.get("area"), int | float) and 0 <= area < 1e10:
+        label.crowd = parse_flag(entry.get("iscrowd"), "'iscrowd'")
+        label.difficult = parse_flag(entry.get("ignore"), "'ignore'")
+        # Some tools write an area of 0 for every object. It is then computed, like a missing one.
+        if isinstance(area := entry.get("area"), int | float) and 0 < area < 1e10:
             label.area = area
         bbox = entry.get("bbox")
         # Some mask tools write no box, or one of zeros.
@@ -156,28 +185,42 @@ class _Reader:
             label.box = extent
             self.problems.warn("Objects with no bbox, given their mask's box", sample.where(label))
         elif isinstance(bbox, list) and len(bbox) == 4:
-            x, y, width, height = (number(value, "'bbox'") for value in bbox)
+            x, y, width, height = (parse_number(value, "'bbox'") for value in bbox)
             label.box = [x, y, x + width, y + height]
-            extras = entry.get("attributes")
-            if (
-                isinstance(extras, dict)
-                and (degrees := number(extras.get("rotation") or 0, "'rotation'")) % 180
-            ):
-                label.box = _turned_extent(x + width / 2, y + height / 2, width, height, degrees)
+            if (degrees := _cvat_rotation(entry)) % 180:
+                label.box = _rotated_extent(x + width / 2, y + height / 2, width, height, degrees)
                 self.problems.warn("Boxes with a rotation, given their extent", sample.where(label))
-        else:
+        elif "bbox" in entry:
             raise ValueError(f"'bbox' should be [x, y, width, height], not {reprlib.repr(bbox)}")
+        else:
+            raise ValueError(f"'bbox' ([x, y, width, height]) is missing{_describe_keys(entry)}")
 
 
-def _as_id(key: str) -> int | str:
+def _describe_keys(entry: dict[str, Any]) -> str:
+    """List the keys that an object has, to end a message about one that it lacks."""
+    keys = ", ".join(reprlib.repr(key) for key in list(entry)[:12])
+    return f" (its keys are {keys})" if keys else ""
+
+
+def _original_id(key: str) -> int | str:
+    """Turn an id back into a number, if it is a plain whole one."""
     return int(key) if re.fullmatch("0|[1-9][0-9]{0,17}", key) else key
 
 
-def _turned_extent(x: float, y: float, width: float, height: float, degrees: float) -> list[float]:
-    """CVAT turns a box about its centre."""
-    cos, sin = (abs(round(f(math.radians(degrees)), 12)) for f in (math.cos, math.sin))
-    across, down = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
-    return [x - across, y - down, x + across, y + down]
+def _cvat_rotation(annotation: dict[str, Any]) -> float:
+    """Return the angle in degrees by which CVAT rotated a box about its centre, or 0."""
+    attributes = annotation.get("attributes")
+    if not isinstance(attributes, dict):
+        return 0
+    return parse_number(attributes.get("rotation") or 0, "'rotation'")
+
+
+def _rotated_extent(x: float, y: float, width: float, height: float, degrees: float) -> list[float]:
+    """Return the upright box around a box that is rotated about its centre x, y."""
+    angle = math.radians(degrees)
+    cos, sin = abs(round(math.cos(angle), 12)), abs(round(math.sin(angle), 12))
+    half_width, half_height = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
+    return [x - half_width, y - half_height, x + half_width, y + half_height]
 
 
 def write(folder: Path, samples: list[Sample], classes: list[str]) -> None:

@@ -1,18 +1,25 @@
-"""Find out which label format a folder holds, and where its splits are."""
+"""Find out which label format a folder holds and where its splits are, and read one."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 from ...utils.errors import UserError
-from ..samples import Source
+from ...utils.names import normalize_class_name
+from ...utils.output_marker import MARKER
+from ..prelabels import label_folder
+from ..problems import Problems
+from ..samples import Source, Split
 from . import cityscapes, coco, labelme, voc, yolo
-from .layout import Found
+from .layout import Candidates
 from .lookup import walk
-from .parsing import head
+from .parsing import read_start
+from .yolo_layout import is_yaml
 
-FORMATS: dict[str, Any] = {"coco": coco, "voc": voc, "yolo": yolo, "labelme": labelme}
-READERS = {name: format.read for name, format in {**FORMATS, "cityscapes": cityscapes}.items()}
+#: The formats of a user's folder. Of several in one folder, the earliest is read.
+FORMATS: dict[str, ModuleType] = {"coco": coco, "voc": voc, "yolo": yolo, "labelme": labelme}
 
 NAME_THE_FILES = "Name the files with DATASETS.TRAIN_ANNOTATIONS and DATASETS.VAL_ANNOTATIONS."
 LAYOUTS = f"""Expected one of:
@@ -23,62 +30,119 @@ LAYOUTS = f"""Expected one of:
   YOLO's data.yaml or classes.txt, with images/ and labels/
   images with a VOC XML or a LabelMe JSON file each
 {NAME_THE_FILES}"""
-#: Formats that are not read: an ending, what such a file starts with, and what to do.
-FOREIGN = [
-    (".xml", b"<annotations", "CVAT XML. In CVAT, export as COCO 1.0"),
-    (".json", b"_via_", "VIA's format. In VIA, export the annotations as COCO"),
-    (".json", b'"shape_attributes"', "VIA's format. In VIA, export the annotations as COCO"),
-    (".csv", b"region_shape", "VIA's CSV. In VIA, export the annotations as COCO"),
-    (".csv", b"", "CSV. Export the labels as COCO JSON, VOC XML or YOLO"),
-]
+
+
+class UnsupportedFormat(NamedTuple):
+    suffix: str
+    #: Text near the start of such a file.
+    signature: str
+    #: What it is, and what to do.
+    description: str
+
+
+VIA = "VIA's format. In VIA, export the annotations as COCO"
+UNSUPPORTED_FORMATS = (
+    UnsupportedFormat(".xml", "<annotations", "CVAT XML. In CVAT, export as COCO 1.0"),
+    UnsupportedFormat(".json", "_via_", VIA),
+    UnsupportedFormat(".json", '"shape_attributes"', VIA),
+    UnsupportedFormat(".csv", "region_shape", VIA),
+    UnsupportedFormat(".csv", "", "CSV. Export the labels as COCO JSON, VOC XML or YOLO"),
+)
 
 
 def find_sources(root: Path, wanted: Sequence[str], keypoints: bool = False) -> dict[str, Source]:
-    """Those of the `wanted` splits ("train", "val", "test") that exist."""
-    if not root.is_dir() and not (root.is_file() and root.suffix.lower() in yolo.YAML_SUFFIXES):
+    """Return those of the `wanted` splits ("train", "val", "test") that a dataset has.
+
+    Args:
+        root: the dataset's folder, or YOLO's YAML.
+        keypoints: prefer COCO's keypoint files to the instance files beside them.
+    """
+    if not root.is_dir() and not (root.is_file() and is_yaml(root)):
         raise UserError(f"{root} is neither a folder nor YOLO's YAML. {LAYOUTS}")
-    name, found = _recognise(root, keypoints)
-    found = {split: found[split] for split in wanted if split in found}
-    for split, paths in found.items():
-        if len(paths) > 1:
-            names = ", ".join(str(path.relative_to(root)) for path in paths[:10])
-            raise UserError(f"{root}: the {split} split may be any of {names}. {NAME_THE_FILES}")
-    return {split: FORMATS[name].source(paths[0], split, root) for split, paths in found.items()}
+    root = label_folder(root)
+    own_outputs: list[Path] = []
+    name, candidates = _recognise_format(root, list(walk(root, own_outputs)), keypoints)
+    skipped = tuple(folder for folder in own_outputs if (folder / MARKER).exists())
+    sources = {}
+    for split in (split for split in wanted if split in candidates):
+        if len(candidates[split]) > 1:
+            paths = ", ".join(str(path.relative_to(root)) for path in candidates[split][:10])
+            raise UserError(f"{root}: the {split} split may be any of {paths}. {NAME_THE_FILES}")
+        source = FORMATS[name].source(candidates[split][0], split, root)
+        sources[split] = dataclasses.replace(source, skipped_outputs=skipped)
+    return sources
 
 
-def _recognise(root: Path, keypoints: bool) -> tuple[str, Found]:
-    """Of several formats in one folder: VOC's lists, then COCO, then the others in their order."""
-    files = list(walk(root))
+def _recognise_format(root: Path, files: list[Path], keypoints: bool) -> tuple[str, Candidates]:
+    """Return the folder's format, and its candidates for each split. VOC's lists come first."""
     if found := voc.find_lists(files):
         return "voc", found
-    others = ((name, FORMATS[name].find(root, files)) for name in FORMATS if name != "coco")
-    rival = next((each for each in others if each[1]), None)
-    foreign = [
-        (p, x)
-        for end, start, x in FOREIGN
-        for p in files
-        if p.suffix.lower() == end and start in head(p)
-    ]
-    # A CSV may be mere notes, beside a COCO file whose own fault should be told.
-    sure = bool(rival) or any(path.suffix.lower() == ".json" for path, _ in foreign)
-    if found := coco.find(root, files, keypoints, sure):
+    other = _find_other_than_coco(root, files)
+    unsupported = _find_unsupported(files)
+    # If nothing else explains a JSON file, it is read as COCO, so that its fault is reported.
+    assume_coco = not other and not any(path.suffix.lower() == ".json" for path, _ in unsupported)
+    if found := coco.find(root, files, keypoints, assume_coco):
         return "coco", found
-    if foreign and not rival:
-        raise UserError("The labels cannot be read: {} is {}.".format(*foreign[0]))
-    return rival or ("coco", {})
+    if unsupported and not other:
+        path, description = unsupported[0]
+        raise UserError(f"The labels cannot be read: {path} is {description}.")
+    return other or ("coco", {})
+
+
+def _find_other_than_coco(root: Path, files: list[Path]) -> tuple[str, Candidates] | None:
+    """Return the first format but COCO that the folder holds, with its candidates."""
+    for name, module in FORMATS.items():
+        if name != "coco" and (found := module.find(root, files)):
+            return name, found
+    return None
+
+
+def _find_unsupported(files: list[Path]) -> list[tuple[Path, str]]:
+    """Return the files that are in a format that is not read, each with its description."""
+    return [
+        (path, known.description)
+        for known in UNSUPPORTED_FORMATS
+        for path in files
+        if path.suffix.lower() == known.suffix and known.signature in read_start(path)
+    ]
 
 
 def source_at(labels: Path, split: str, root: Path | None) -> Source:
-    """The source whose labels are at a known path."""
+    """Return the source whose labels the user has named, as a file or a folder."""
     if not labels.exists():
-        raise UserError(f"The {split} labels {labels} do not exist.")
+        raise UserError(
+            f"The {split} labels {labels} do not exist. Fix DATASETS.{split.upper()}_ANNOTATIONS."
+        )
     name = "coco"
     if labels.is_dir():
-        files = list(walk(labels))
-        name = next((n for n in FORMATS if n != "coco" and FORMATS[n].find(labels, files)), "voc")
-    elif labels.suffix.lower() in yolo.YAML_SUFFIXES:
+        found = _find_other_than_coco(labels, list(walk(labels)))
+        name = found[0] if found else "voc"
+    elif is_yaml(labels):
         name = "yolo"
     elif labels.suffix.lower() == ".txt":
         has_xml = any(map(voc.is_xml, walk(voc.voc_root(labels))))
         name = "voc" if has_xml else "yolo"
     return FORMATS[name].source(labels, split, root)
+
+
+def read_split(source: Source, problems: Problems) -> Split:
+    """Read a source's labels, unchecked. Objects of ignored classes become ignored regions."""
+    module = cityscapes if source.format == "cityscapes" else FORMATS[source.format]
+    split = module.read(source, problems)
+    problems.warn_of_all(
+        "Output of `predict`, left out (to train on its pre-labels, give it its own --data)",
+        [str(folder) for folder in source.skipped_outputs],
+    )
+    ignored = set(map(normalize_class_name, source.options.ignored_classes))
+    names = {label.name for _, label in split.all_labels()}
+    names = {name for name in names if normalize_class_name(name) in ignored}
+    for sample in split.samples:
+        for label in (label for label in sample.labels if label.name in names):
+            sample.ignored_regions.append(label)
+            kind = "Regions that are ignored, not learned as a class (DATASETS.IGNORED_CLASSES)"
+            problems.warn(kind, f"'{label.name}' in {sample.where(label)}")
+        sample.labels = [label for label in sample.labels if label.name not in names]
+    return split
+
+
+READERS = dict.fromkeys([*FORMATS, "cityscapes"], read_split)

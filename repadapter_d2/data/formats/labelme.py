@@ -6,7 +6,7 @@ import re
 import reprlib
 from collections import defaultdict
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -14,36 +14,45 @@ from pycocotools import mask as mask_util
 
 from ...utils.files import write_json
 from ..images import IMAGE_SUFFIXES, MAX_PIXELS
-from ..masks import mask_extent, to_rle
+from ..masks import box_as_polygon, mask_extent, to_rle
 from ..problems import Problems
 from ..samples import Label, Sample, Source, Split
-from .layout import Found, image_folders, split_folders
-from .lookup import Finder, pick_image, walk
+from .layout import Candidates, image_folders, split_folders
+from .lookup import FileFinder, walk
 from .parsing import (
-    BAD_ENTRY,
-    BAD_FILE,
     MAX_LABELME_BYTES,
-    flag,
-    head,
-    listed_size,
-    number,
+    parse_flag,
+    parse_name,
+    parse_number,
+    parse_size,
     read_json,
-    text,
+    read_start,
+    refuse_entry,
+    refuse_file,
 )
 
-OUTLINES = ("polygon", "rotation", "quadrilateral", "oriented_rectangle")
-NO_AREA = ("point", "points", "line", "linestrip")
+BOX_SHAPES = ("rectangle", "rotation", "oriented_rectangle")
+OUTLINE_SHAPES = ("polygon", "quadrilateral", "mask")
+SHAPES_WITHOUT_AREA = ("point", "points", "line", "linestrip")
+#: LabelMe's own name for a region to ignore.
+IGNORE = "__ignore__"
 
 
-def find(root: Path, files: list[Path]) -> Found:
+class _Shape(NamedTuple):
+    label: Label
+    is_box: bool
+
+
+def find(root: Path, files: list[Path]) -> Candidates:
     return split_folders(root, filter(is_labelme, files))
 
 
 def is_labelme(path: Path) -> bool:
-    """By its start, since it may embed a whole image."""
-    start = head(path) if path.suffix.lower() == ".json" else b""
-    keys = set(re.findall(rb'"(\w+)"\s*:', start))
-    return bool(keys & {b"shapes", b"imagedata"}) and not keys & {b"images", b"annotations"}
+    """Recognise a LabelMe file by its first keys alone, since it may embed a whole image."""
+    if path.suffix.lower() != ".json":
+        return False
+    keys = set(re.findall(r'"(\w+)"\s*:', read_start(path)))
+    return bool(keys & {"shapes", "imagedata"}) and not keys & {"images", "annotations"}
 
 
 def source(labels: Path, split: str, root: Path | None) -> Source:
@@ -52,7 +61,8 @@ def source(labels: Path, split: str, root: Path | None) -> Source:
 
 
 def read(source: Source, problems: Problems) -> Split:
-    finder, samples = Finder(source.image_folders), []
+    finder = FileFinder(source.image_folders)
+    samples = []
     for path in source.files:
         name = str(path.relative_to(source.labels).with_suffix(""))
         found = finder.find(name, IMAGE_SUFFIXES)
@@ -62,78 +72,99 @@ def read(source: Source, problems: Problems) -> Split:
                 raise ValueError("it has no 'shapes' list")
         except ValueError as error:
             if found or is_labelme(path):
-                problems.refuse(BAD_FILE, f"{path}: {error}")
+                refuse_file(problems, path, error)
             continue
         # imagePath goes stale when files are renamed, so the JSON file's own name comes first.
-        listed = PureWindowsPath(str(document.get("imagePath") or name))
-        found = found or finder.find((Path(name).parent / listed.as_posix()).as_posix())
-        found = [image for image in found if image.name == listed.name] or found
-        size = listed_size(document.get("imageWidth"), document.get("imageHeight"))
-        samples.append(
-            sample := Sample(path, found[0].name if found else listed.name, name, None, size)
-        )
-        sample.path = pick_image(sample, found, finder, problems)
-        _read_shapes(document["shapes"], sample, problems)
+        listed = str(document.get("imagePath") or name)
+        listed_name = PureWindowsPath(listed).name
+        found = found or finder.find((Path(name).parent / listed).as_posix())
+        found = [image for image in found if image.name == listed_name] or found
+        size = parse_size(document.get("imageWidth"), document.get("imageHeight"))
+        sample = Sample(path, found[0].name if found else listed_name, name, None, size)
+        finder.assign_image(sample, found, problems)
+        for group in _read_groups(document["shapes"], sample, problems):
+            label = _join_group(group)
+            (sample.ignored_regions if label.name == IGNORE else sample.labels).append(label)
+        samples.append(sample)
     return Split(source, samples)
 
 
-def _read_shapes(shapes: list[Any], sample: Sample, problems: Problems) -> None:
-    """Shapes with one label and one group_id are one object."""
-    groups: dict[tuple[str, str], list[Label]] = defaultdict(list)
+def _read_groups(shapes: list[Any], sample: Sample, problems: Problems) -> list[list[_Shape]]:
+    """Return the shapes of each object: those that share a label and a group_id."""
+    groups = defaultdict(list)
     for index, shape in enumerate(shapes, 1):
         entry = f"shape {index}"
         try:
             if not isinstance(shape, dict):
                 raise ValueError(f"expected an object, not {reprlib.repr(shape)}")
-            kind, name = shape.get("shape_type") or "polygon", text(shape.get("label"), "'label'")
-            if kind in NO_AREA or name == "__ignore__":
+            kind = shape.get("shape_type") or "polygon"
+            name = parse_name(shape.get("label"), "'label'")
+            if kind in SHAPES_WITHOUT_AREA:
                 where = f"{sample.where()}, {entry}: the {kind} '{name}'"
-                problems.warn("Points, lines and __ignore__ shapes, left out", where)
+                problems.warn("Points and lines, left out", where)
                 continue
-            box, outline = _geometry(kind, shape, sample)
-            label = Label(
-                entry, name, box, outline, difficult=flag(shape.get("difficult"), "'difficult'")
-            )
-            group = shape.get("group_id")
-            groups[name, entry if group in (None, "") else text(group, "'group_id'")].append(label)
+            box, mask = _box_and_mask(kind, shape, sample)
+            difficult = parse_flag(shape.get("difficult"), "'difficult'")
+            group_id = shape.get("group_id")
+            group = entry if group_id in (None, "") else parse_name(group_id, "'group_id'")
         except ValueError as error:
-            problems.refuse(BAD_ENTRY, f"{sample.where()}, {entry}: {error}")
-    for label, *others in groups.values():
-        for other in others:
-            label.box = [
-                *map(min, label.box[:2], other.box[:2]),
-                *map(max, label.box[2:], other.box[2:]),
-            ]
-            label.segmentation = _union(label.segmentation, other.segmentation)
-        sample.labels.append(label)
+            refuse_entry(problems, f"{sample.where()}, {entry}", error)
+            continue
+        label = Label(entry, name, box, mask, difficult=difficult)
+        groups[name, group].append(_Shape(label, kind in BOX_SHAPES))
+    return list(groups.values())
 
 
-def _geometry(kind: Any, shape: dict[str, Any], sample: Sample) -> tuple[list[float], Any]:
-    pairs = shape.get("points")
-    if (
-        not isinstance(pairs, list)
-        or not pairs
-        or any(not isinstance(p, list) or len(p) != 2 for p in pairs)
-    ):
-        raise ValueError("'points' should be a list of [x, y]")
-    points = np.array([[number(value, "'points'") for value in pair] for pair in pairs])
+def _join_group(shapes: list[_Shape]) -> Label:
+    """Make one object of a group's shapes. A rectangle around an outline is only its box."""
+    outlines = [shape.label.box for shape in shapes if not shape.is_box]
+    masks = [
+        label.segmentation
+        for label, is_box in shapes
+        if not (is_box and any(_covers_most_of(label.box, outline) for outline in outlines))
+    ]
+    boxes = np.array([shape.label.box for shape in shapes])
+    joined = shapes[0].label
+    joined.box = [*boxes[:, :2].min(axis=0).tolist(), *boxes[:, 2:].max(axis=0).tolist()]
+    joined.segmentation = masks[0] if len(masks) == 1 else _union(masks)
+    return joined
+
+
+def _covers_most_of(box: list[float], other: list[float]) -> bool:
+    width = min(box[2], other[2]) - max(box[0], other[0])
+    height = min(box[3], other[3]) - max(box[1], other[1])
+    area = (other[2] - other[0]) * (other[3] - other[1])
+    return min(width, height) > 0 and width * height > area / 2
+
+
+def _box_and_mask(kind: Any, shape: dict[str, Any], sample: Sample) -> tuple[list[float], Any]:
+    """Return a shape's box, and its mask as polygons or RLE."""
+    points = _parse_points(shape.get("points"))
     if kind == "circle" and len(points) == 2:
         angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
         radius = np.linalg.norm(points[1] - points[0])
         points = points[0] + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)
-    elif kind not in (*OUTLINES, "rectangle", "mask"):
-        raise ValueError(f"a {reprlib.repr(kind)} of {len(points)} points is no shape that is read")
-    x0, y0, x1, y1 = box = [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
+    elif kind not in BOX_SHAPES + OUTLINE_SHAPES:
+        raise ValueError(f"a {reprlib.repr(kind)} of {len(points)} points is not a supported shape")
+    box = [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
     if kind == "mask":
-        mask = _pasted(shape.get("mask"), int(x0), int(y0), sample.size)
-        return mask_extent(mask) or [x0, y0, x0, y0], mask
-    return box, [
-        [x0, y0, x1, y0, x1, y1, x0, y1] if kind == "rectangle" else points.ravel().tolist()
-    ]
+        mask = _decode_mask(shape.get("mask"), int(box[0]), int(box[1]), sample.size)
+        return mask_extent(mask) or box[:2] * 2, mask
+    if kind == "rectangle":
+        return box, box_as_polygon(box)
+    return box, [points.ravel().tolist()]
 
 
-def _pasted(encoded: Any, x: int, y: int, size: tuple[int, int] | None) -> dict[str, Any]:
-    """A mask shape holds a PNG of its own box."""
+def _parse_points(pairs: Any) -> np.ndarray:
+    """Return a shape's points as an (N, 2) array."""
+    is_list = isinstance(pairs, list) and len(pairs) > 0
+    if not is_list or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("'points' should be a list of [x, y]")
+    return np.array([[parse_number(value, "'points'") for value in pair] for pair in pairs])
+
+
+def _decode_mask(encoded: Any, x: int, y: int, size: tuple[int, int] | None) -> dict[str, Any]:
+    """Return the RLE of a mask shape, which holds a PNG of its box with the corner at x, y."""
     if not size or size[0] * size[1] > MAX_PIXELS:
         raise ValueError("a mask needs the file's 'imageWidth' and 'imageHeight'")
     try:
@@ -142,22 +173,24 @@ def _pasted(encoded: Any, x: int, y: int, size: tuple[int, int] | None) -> dict[
             canvas.paste(patch.convert("L"), (x, y))
     except Exception as error:  # Pillow's parsers raise many types on damaged files.
         raise ValueError("its 'mask' is not a PNG in base64") from error
-    return _as_text(to_rle(np.asarray(canvas) > 0, size[1], size[0]))
+    return _with_text_counts(to_rle(np.asarray(canvas) > 0, size[1], size[0]))
 
 
-def _union(first: Any, second: Any) -> Any:
-    if isinstance(first, list) and isinstance(second, list):
-        return first + second
-    size = (first if isinstance(first, dict) else second)["size"]
+def _union(masks: list[Any]) -> Any:
+    """Join masks: as polygons if all are polygons, and otherwise as RLE."""
+    rles = [mask for mask in masks if isinstance(mask, dict)]
+    polygons = [part for mask in masks if isinstance(mask, list) for part in mask]
+    if not rles:
+        return polygons
+    size = rles[0]["size"]
     # pycocotools trusts its input.
-    parts = [
-        x if isinstance(x, dict) else [np.clip(p, 0, max(size)).tolist() for p in x if len(p) >= 6]
-        for x in (first, second)
-    ]
-    return _as_text(mask_util.merge([to_rle(part, *size) for part in parts if part]))
+    polygons = [np.clip(part, 0, max(size)).tolist() for part in polygons if len(part) >= 6]
+    if polygons:
+        rles.append(to_rle(polygons, *size))
+    return _with_text_counts(mask_util.merge(rles))
 
 
-def _as_text(rle: dict[str, Any]) -> dict[str, Any]:
+def _with_text_counts(rle: dict[str, Any]) -> dict[str, Any]:
     return {"size": rle["size"], "counts": rle["counts"].decode()}
 
 

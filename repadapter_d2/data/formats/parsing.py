@@ -1,6 +1,5 @@
-"""Label files and the values in them. Everything here raises ValueError with the cause."""
+"""Read label files and the values in them. The parsers raise ValueError with the cause."""
 
-import io
 import json
 import math
 import reprlib
@@ -8,21 +7,34 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from ..problems import Problems
+
 # COCO's instances_train2017.json has about 0.5 GB.
 MAX_JSON_BYTES = 2_000_000_000
 MAX_XML_BYTES = 20_000_000
 MAX_LIST_BYTES = 100_000_000
 MAX_YOLO_BYTES = 20_000_000
+MAX_CSV_BYTES = 200_000_000
 # LabelMe can embed the image.
 MAX_LABELME_BYTES = 500_000_000
 
-BAD_FILE, BAD_ENTRY = "Label files that cannot be read", "Entries that cannot be read"
+FALSE_WORDS = ("", "none", "unspecified", "false", "no", "0", "0.0")
+TRUE_WORDS = ("true", "yes", "1", "1.0")
 
-FLAGS = {"": False, "none": False, "unspecified": False, "false": False, "no": False}
-FLAGS |= {"0": False, "0.0": False, "1": True, "1.0": True, "true": True, "yes": True}
+
+def refuse_file(problems: Problems, path: Path, cause: object) -> None:
+    """Record that a whole label file cannot be read."""
+    advice = "Fix them, or export the labels again."
+    problems.refuse("Label files that cannot be read", f"{path}: {cause}", advice)
+
+
+def refuse_entry(problems: Problems, where: str, cause: object) -> None:
+    """Record that one entry of a label file cannot be read."""
+    problems.refuse("Entries that cannot be read", f"{where}: {cause}", "Fix or remove them.")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    """Read a file, unless it has more than `limit` bytes."""
     try:
         if not path.is_file():
             raise ValueError("there is no such file")
@@ -33,21 +45,25 @@ def read_bytes(path: Path, limit: int) -> bytes:
         raise ValueError(error.strerror) from error
 
 
-def read_lines(path: Path, limit: int) -> list[str]:
+def read_text(path: Path, limit: int) -> str:
+    """Read a UTF-8 or UTF-16 file, with or without a byte-order mark."""
     content = read_bytes(path, limit)
     try:
-        return content.decode(json.detect_encoding(content)).splitlines()
+        return content.decode(json.detect_encoding(content))
     except UnicodeError as error:
-        raise ValueError("it is not UTF-8 or UTF-16 text") from error
+        raise ValueError("it is not UTF-8 or UTF-16 text. Save it as UTF-8") from error
 
 
-def head(path: Path) -> bytes:
-    """The start of a file, to tell its kind by: in lower case, and less the zeros of UTF-16."""
+def read_start(path: Path, size: int = 4096) -> str:
+    """Return the start of a file in lower case, to recognise its kind. It is "" if unreadable."""
+    if not path.is_file():
+        return ""
     try:
-        with path.open("rb") if path.is_file() else io.BytesIO() as file:
-            return file.read(4096).replace(b"\0", b"").lower()
+        with path.open("rb") as file:
+            content = file.read(size)
     except OSError:
-        return b""
+        return ""
+    return content.decode(json.detect_encoding(content), errors="replace").lower()
 
 
 def read_json(path: Path, limit: int = MAX_JSON_BYTES) -> Any:
@@ -60,8 +76,8 @@ def read_json(path: Path, limit: int = MAX_JSON_BYTES) -> Any:
         raise ValueError(f"it is not valid JSON: {error}") from error
 
 
-def number(value: Any, field: str) -> float:
-    """A finite number, written as a number or as text."""
+def parse_number(value: Any, field: str) -> float:
+    """Return a finite number, which may be written as text. `field` names it in the error."""
     try:
         if not isinstance(value, bool) and math.isfinite(result := float(value)):
             return result
@@ -70,15 +86,16 @@ def number(value: Any, field: str) -> float:
     raise ValueError(f"{field} should hold a number, not {reprlib.repr(value)}")
 
 
-def flag(value: Any, field: str) -> bool:
-    """Yes or no in any usual spelling. Absent means no."""
-    if (result := FLAGS.get(str(value).strip().lower())) is None:
+def parse_flag(value: Any, field: str) -> bool:
+    """Return yes or no from any usual spelling. An absent value means no."""
+    word = str(value).strip().lower()
+    if word not in TRUE_WORDS + FALSE_WORDS:
         raise ValueError(f"{field} should be 0 or 1, not {reprlib.repr(value)}")
-    return result
+    return word in TRUE_WORDS
 
 
-def text(value: Any, field: str) -> str:
-    """A name or id as text, so that 7, 7.0 and "7" are the same."""
+def parse_name(value: Any, field: str) -> str:
+    """Return a class name or an id as text, so that 7, 7.0 and "7" are the same."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if type(value) not in (str, int, float) or not str(value).strip():
@@ -86,10 +103,10 @@ def text(value: Any, field: str) -> str:
     return unicodedata.normalize("NFC", str(value).strip())
 
 
-def listed_size(width: Any, height: Any) -> tuple[int, int] | None:
-    """None where the labels give no usable size, since the image itself can tell."""
+def parse_size(width: Any, height: Any) -> tuple[int, int] | None:
+    """Return an image's listed size, or None if it is unusable and must come from the image."""
     try:
-        size = round(number(width, "width")), round(number(height, "height"))
+        size = round(parse_number(width, "width")), round(parse_number(height, "height"))
     except ValueError:
         return None
     return size if min(size) > 0 else None

@@ -1,57 +1,67 @@
-"""VOC XML: the files that a split list names, or all in a folder."""
+"""Pascal VOC: an XML file for each image. A split is a list of them, or a folder."""
 
 import re
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from lxml import etree
 
 from ..images import IMAGE_SUFFIXES
 from ..problems import Problems
 from ..samples import Label, Sample, Source, Split
-from .layout import SPLIT_WORDS, Found, image_folders, split_folders
-from .lookup import Finder, pick_image, walk
+from .layout import SPLIT_WORDS, Candidates, image_folders, split_folders
+from .lookup import FileFinder, walk
 from .parsing import (
-    BAD_ENTRY,
-    BAD_FILE,
     MAX_LIST_BYTES,
     MAX_XML_BYTES,
-    flag,
-    head,
-    listed_size,
-    number,
+    parse_flag,
+    parse_name,
+    parse_number,
+    parse_size,
     read_bytes,
-    read_lines,
-    text,
+    read_start,
+    read_text,
+    refuse_entry,
+    refuse_file,
 )
 
-# In order of preference. CVAT calls its only list "default".
+#: The split of each list's name, preferred names first. CVAT calls its only list "default".
 LIST_NAMES = {**SPLIT_WORDS, "default": "train"}
 
 
-def find_lists(files: list[Path]) -> Found:
-    lists = [p for p in files if p.suffix.lower() == ".txt" and voc_root(p) != p.parent]
-    lists = [p for p in lists if p.parent.name.lower() in ("main", "imagesets")]
-    found: dict[str, list[Path]] = {}
+def find_lists(files: list[Path]) -> Candidates:
+    """Return each split's lists in ImageSets/ or ImageSets/Main/."""
+    lists = [
+        path
+        for path in files
+        if path.suffix.lower() == ".txt"
+        and path.parent.name.lower() in ("main", "imagesets")
+        and voc_root(path) != path.parent
+    ]
+    found: Candidates = {}
     for name, split in LIST_NAMES.items():
         if paths := [path for path in lists if path.stem.lower() == name]:
             found.setdefault(split, paths)
     return found
 
 
-def find(root: Path, files: list[Path]) -> Found:
-    xml = [path for path in files if is_xml(path)]
-    return split_folders(root, (p for p in xml if re.search(rb"<(\w+:)?annotation\b", head(p))))
+def find(root: Path, files: list[Path]) -> Candidates:
+    """Return each split's folder of XML files."""
+    labels = [
+        path
+        for path in files
+        if is_xml(path) and re.search(r"<(\w+:)?annotation\b", read_start(path))
+    ]
+    return split_folders(root, labels)
 
 
 def is_xml(path: Path) -> bool:
-    # GIS programs leave such sidecars beside the images that they open.
+    """Return whether a file may hold labels: XML, but not the sidecar that GIS programs leave."""
     return path.suffix.lower() == ".xml" and not path.name.lower().endswith(".aux.xml")
 
 
 def voc_root(split_list: Path) -> Path:
-    """The folder that holds Annotations/."""
-    image_sets = [p for p in split_list.parents[:2] if p.name.lower() == "imagesets"]
+    """Return the folder that holds the list's Annotations/."""
+    image_sets = [folder for folder in split_list.parents[:2] if folder.name.lower() == "imagesets"]
     return (image_sets[0] if image_sets else split_list).parent
 
 
@@ -66,48 +76,37 @@ def read(source: Source, problems: Problems) -> Split:
         files = {path: str(path.relative_to(source.labels).with_suffix("")) for path in paths}
     else:
         files = _listed_files(source.labels, problems)
-    finder = Finder(source.image_folders)
+    finder = FileFinder(source.image_folders)
     samples = []
     for path, name in files.items():
         try:
-            root = _parse(path)
+            root = _parse_xml(path)
         except ValueError as error:
-            problems.refuse(BAD_FILE, f"{path}: {error}")
+            refuse_file(problems, path, error)
             continue
-        if root.tag != "annotation":
-            where = f"{path}: it starts with <{root.tag}>, not VOC's <annotation>"
-            if source.labels.is_dir() and not finder.find(name, IMAGE_SUFFIXES):
-                problems.warn("XML files of another kind, left out", where)
-            else:
-                problems.refuse(BAD_FILE, where)
+        if root.tag == "annotation":
+            samples.append(_read_sample(root, path, name, finder, problems))
             continue
-        # <filename> goes stale when files are renamed, so the XML file's own name comes first.
-        listed = PureWindowsPath((root.findtext("filename") or "").strip()).name
-        found = finder.find(name, IMAGE_SUFFIXES) or (finder.find(listed) if listed else [])
-        found = [image for image in found if image.name == listed] or found
-        size = listed_size(root.findtext("size/width"), root.findtext("size/height"))
-        sample = Sample(path, found[0].name if found else listed or name, name, None, size)
-        sample.path = pick_image(sample, found, finder, problems)
-        for index, node in enumerate(root.iter("object"), 1):
-            try:
-                sample.labels.append(_label(node, f"object {index}"))
-            except ValueError as error:
-                problems.refuse(BAD_ENTRY, f"{path}: object {index}: {error}")
-        samples.append(sample)
-    return Split(source, samples)
+        cause = f"it starts with <{root.tag}>, not VOC's <annotation>"
+        if source.labels.is_dir() and not finder.find(name, IMAGE_SUFFIXES):
+            problems.warn("XML files of another kind, left out", f"{path}: {cause}")
+        else:
+            refuse_file(problems, path, cause)
+    return Split(source, samples, box_convention="xyxy")
 
 
 def _listed_files(split_list: Path, problems: Problems) -> dict[Path, str]:
+    """Return the XML files that a split's list names, each with its image's id."""
     try:
-        lines = read_lines(split_list, MAX_LIST_BYTES)
+        lines = read_text(split_list, MAX_LIST_BYTES).splitlines()
     except ValueError as error:
-        problems.refuse(BAD_FILE, f"{split_list}: {error}")
+        refuse_file(problems, split_list, error)
         return {}
     root = voc_root(split_list)
-    finder = Finder([root / "Annotations", root / "annotations", root])
+    finder = FileFinder([root / "Annotations", root / "annotations", root])
     files: dict[Path, str] = {}
     for line_number, line in enumerate(lines, 1):
-        if not (name := line.strip()):
+        if not (name := line.rstrip()):
             continue
         found = finder.find(name, [".xml"])
         if not found and name.lower().endswith((*IMAGE_SUFFIXES, ".xml")):
@@ -115,7 +114,11 @@ def _listed_files(split_list: Path, problems: Problems) -> dict[Path, str]:
             found = finder.find(name, [".xml"])
         where = f"{split_list}, line {line_number}: {name[:200]}.xml"
         if len(found) != 1:
-            problems.refuse("Listed images whose XML file is missing from Annotations/", where)
+            problems.refuse(
+                "Listed images whose XML file is missing from Annotations/",
+                where,
+                "Restore the files, or remove those lines.",
+            )
         elif found[0] in files:
             problems.warn("Duplicate image entries, read once", where)
         else:
@@ -123,29 +126,54 @@ def _listed_files(split_list: Path, problems: Problems) -> dict[Path, str]:
     return files
 
 
-def _parse(path: Path) -> Any:
+def _parse_xml(path: Path) -> etree._Element:
+    """Return a file's root element, with all tags in lower case and without namespaces."""
     # Python's own parser cannot read multi-byte encodings such as GB2312.
     parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
     try:
         root = etree.fromstring(read_bytes(path, MAX_XML_BYTES), parser)
     except etree.XMLSyntaxError as error:
         raise ValueError(f"it is not valid XML: {error.msg}") from error
-    if (declared := root.getroottree().docinfo.internalDTD) is not None and declared.entities():
+    declarations = root.getroottree().docinfo.internalDTD
+    if declarations is not None and declarations.entities():
         raise ValueError("it declares an XML entity, and entities are not expanded")
     for node in root.iter(etree.Element):
         node.tag = node.tag.rpartition("}")[2].rpartition(":")[2].lower()
     return root
 
 
-def _label(node: Any, entry: str) -> Label:
+def _read_sample(
+    root: etree._Element, path: Path, name: str, finder: FileFinder, problems: Problems
+) -> Sample:
+    """Read one <annotation>, and find its image."""
+    # <filename> goes stale when files are renamed, so the XML file's own name comes first.
+    listed = PureWindowsPath((root.findtext("filename") or "").strip()).name
+    found = finder.find(name, IMAGE_SUFFIXES)
+    if not found and listed:
+        found = finder.find(listed)
+    found = [image for image in found if image.name == listed] or found
+    size = parse_size(root.findtext("size/width"), root.findtext("size/height"))
+    sample = Sample(path, found[0].name if found else listed or name, name, None, size)
+    finder.assign_image(sample, found, problems)
+    for index, node in enumerate(root.iter("object"), 1):
+        try:
+            sample.labels.append(_read_label(node, f"object {index}"))
+        except ValueError as error:
+            refuse_entry(problems, f"{path}: object {index}", error)
+    return sample
+
+
+def _read_label(node: etree._Element, entry: str) -> Label:
+    """Read one <object>."""
     if len(boxes := node.findall("bndbox")) != 1:
         raise ValueError(f"expected one <bndbox>, found {len(boxes)}")
     tags = ("xmin", "ymin", "xmax", "ymax")
-    box = [number(boxes[0].findtext(tag), f"<{tag}>") for tag in tags]
-    # VOC counts pixels from 1 and includes both ends, so the lower end moves down by one. Reversed
-    # boxes, stray clicks (equal ends) and fractions of the image stay so, for the checker to find.
-    for low, high in ((0, 2), (1, 3)):
-        if box[low] != box[high] and max(box) > 1:
-            box[low if box[low] < box[high] else high] -= 1
-    difficult = flag(node.findtext("difficult"), "<difficult>")
-    return Label(entry, text(node.findtext("name"), "<name>"), box, difficult=difficult)
+    box = [parse_number(boxes[0].findtext(tag), f"<{tag}>") for tag in tags]
+    # VOC counts pixels from 1 and includes both ends, so the lower end moves down by one. A box of
+    # no size or in fractions of the image is left as it is, so that the checks can recognise it.
+    for first, second in ((0, 2), (1, 3)):
+        if box[first] != box[second] and max(box) > 1:
+            lower = first if box[first] < box[second] else second
+            box[lower] -= 1
+    name = parse_name(node.findtext("name"), "<name>")
+    return Label(entry, name, box, difficult=parse_flag(node.findtext("difficult"), "<difficult>"))
