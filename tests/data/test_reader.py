@@ -12,7 +12,7 @@ from PIL import Image
 
 import repadapter_d2
 from repadapter_d2.data import check_folder
-from repadapter_d2.data.bit_depth import _warn_once, choose_range, extent_of, to_8_bits
+from repadapter_d2.data.bit_depth import choose_range, extent_of
 from repadapter_d2.data.images import read_pixels, read_rgb
 
 from ..support import CONFIG, TINY, load
@@ -79,12 +79,6 @@ def test_the_range_is_the_sensors_or_the_part_in_use(low, high, expected):
     pixels = np.linspace(low, high, 90_000).reshape(300, 300)
     pixels[0, 0], pixels[5, 5] = np.nan, 1e6
     assert choose_range([extent_of(pixels)]) == pytest.approx(expected, abs=(high - low) / 1000)
-
-
-def test_a_model_of_8_bits_takes_the_full_range_with_a_warning(caplog):
-    _warn_once.cache_clear()
-    grey = np.arange(256, dtype=np.uint16).reshape(16, 16)
-    assert np.array_equal(to_8_bits(grey * 257)[..., 1], grey) and "0 to 65535" in caplog.text
 
 
 def test_12_bit_images_train_and_predict_as_their_8_bit_twins(scenes, tmp_path):

@@ -1,14 +1,17 @@
 """Check that each image decodes and has the size that its labels assume."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from detectron2.utils import comm
 
 from ...utils.comm import all_gather
+from ...utils.progress import map_with_progress
 from ..bit_depth import Extent, extent_of
 from ..fingerprints import can_fingerprint, fingerprint, pixel_digest
-from ..images import map_with_progress, read_pixels, read_preview
+from ..images import read_pixels, read_preview
 from ..problems import Problems
 from ..samples import Sample
 
@@ -28,15 +31,15 @@ class ImageFacts(NamedTuple):
     extent: Extent | None
 
 
-def check_images(samples: list[Sample], problems: Problems) -> None:
+def check_images(samples: list[Sample], problems: Problems, bands: Sequence[int] = ()) -> None:
     """Decode every image, and fill in its sample's size and hash.
 
-    Every rank must call this. The main one does the decoding.
+    Every rank must call this. The main one does the decoding. `bands` is INPUT.BANDS.
     """
     paths = list(dict.fromkeys(sample.path for sample in samples if sample.path))
     results = []
     if comm.is_main_process():
-        results = map_with_progress(_inspect, paths, "Checking images")
+        results = map_with_progress(partial(_inspect, bands=bands), paths, "Checking images")
     inspected = dict(zip(paths, all_gather(results)[0], strict=True))
     for sample in samples:
         facts = inspected[sample.path] if sample.path else None
@@ -49,11 +52,11 @@ def check_images(samples: list[Sample], problems: Problems) -> None:
             _check_size(sample, facts, problems)
 
 
-def _inspect(path: Path) -> ImageFacts | str:
+def _inspect(path: Path, bands: Sequence[int]) -> ImageFacts | str:
     """Decode an image and return its facts, or the reason why it cannot be read."""
     try:
-        pixels, size, is_sideways = read_preview(path)
-        detailed = pixels if can_fingerprint(pixels, size) else read_pixels(path)
+        pixels, size, is_sideways = read_preview(path, bands)
+        detailed = pixels if can_fingerprint(pixels, size) else read_pixels(path, bands)
     except Exception as error:  # Pillow's parsers raise many types on damaged files.
         return str(error)
     extent = None if pixels.dtype == "uint8" else extent_of(pixels)

@@ -39,9 +39,6 @@ def check_keypoints(splits: list[Split], problems: Problems) -> list[str]:
                     sample.where(label),
                     "Fix them. A point that is not labelled is 0, 0, 0.",
                 )
-    if not mirror_pairs(names):
-        kind = "Keypoints with no left and right in their names, which a flip will not swap"
-        problems.warn(kind, "if some mirror others, set INPUT.RANDOM_FLIP none")
     return names
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..images import map_with_progress, open_image
+from ...utils.progress import map_with_progress
+from ..images import open_image
 from ..problems import Problems
 from ..samples import Label, Sample, Source, Split
 from .parsing import refuse_file

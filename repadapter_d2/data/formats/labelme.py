@@ -13,7 +13,8 @@ from PIL import Image
 from pycocotools import mask as mask_util
 
 from ...utils.files import write_json
-from ..images import IMAGE_SUFFIXES, MAX_PIXELS
+from ..image_limits import MAX_PIXELS
+from ..images import IMAGE_SUFFIXES
 from ..masks import box_as_polygon, mask_extent, to_rle
 from ..problems import Problems
 from ..samples import Label, Sample, Source, Split
