@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -14,18 +15,22 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from ..utils.errors import UserError
 from .benchmarks import find_benchmark, require_files
 from .bit_depth import choose_range
-from .checks.holdout import shuffled
+from .checks.holdout import without
 from .checks.keypoints import mirror_pairs
 from .checks.report import Report
 from .checks.splits import Checked, LabelRequirements, check_sources
 from .dataset_folder import (
     absolute_paths,
-    dataset_digest,
-    load_evaluation_splits,
+    describe_location,
+    keys_of_each_folder,
+    limit_training_images,
+    load_scored_split,
     load_training_splits,
     names_a_folder,
+    with_splits,
 )
-from .samples import Record, Sample
+from .samples import Record
+from .splitting import NOT_TRAINED, PRELABELS, TRAINED_ON, ImageSplit, has_objects
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,13 @@ class Datasets:
     #: None if all are datasets that the user registered, which are not checked.
     report: Report | None
     #: For a dataset folder: its absolute paths and its digest, by their keys below DATASETS.
-    location: dict[str, str] = field(default_factory=dict)
+    location: dict[str, Any] = field(default_factory=dict)
+    #: (id, name) of each class as the label files list them. Empty if they have no ids.
+    categories: Sequence[tuple[int | str, str]] = ()
+    #: For training: the images that the model will have trained on, and its validation images.
+    split: ImageSplit = NOT_TRAINED
+    #: For scoring: how many images were left out because a model had trained on them.
+    left_out: int = 0
 
     @cached_property
     def train_records(self) -> list[Record]:
@@ -58,65 +69,155 @@ class Datasets:
 
 
 def load_datasets(
-    cfg: CfgNode, *, training: bool = True, detect_masks: bool = False, is_new_folder: bool = False
+    cfg: CfgNode,
+    *,
+    training: bool = True,
+    model_split: ImageSplit = NOT_TRAINED,
+    detect_masks: bool = False,
+    resize_holdout: bool = False,
+    is_new_folder: bool = False,
+    other_split: ImageSplit = NOT_TRAINED,
 ) -> Datasets:
     """Read, check and register the config's data. Every rank must call this.
 
     Args:
-        training: if False, the training split is read only where scoring needs it.
+        training: if False, only EVAL_SPLIT is registered.
+        model_split: the images of the model that is scored, or that training starts from.
         detect_masks: decide from the labels whether to use masks, in place of MODEL.MASK_ON.
-        is_new_folder: the folder is not the one that the model was trained on.
+        resize_holdout: hold out DATASETS.HOLDOUT of the images, however many that model's run did.
+        is_new_folder: the folder to score is not the one that the model was trained on.
+        other_split: the images of a second model that is scored on the same data.
     """
-    keys = cfg.DATASETS
-    requirements = LabelRequirements(
+    keys, requirements = cfg.DATASETS, label_requirements(cfg)
+    splits = ("val", "test") if training else ("train", "val", "test")
+    if keys.EVAL_SPLIT not in splits:
+        choices = " or ".join(map(repr, splits))
+        raise UserError(f"DATASETS.EVAL_SPLIT must be {choices}, not {keys.EVAL_SPLIT!r}.")
+    if not names_a_folder(keys):
+        if training:
+            return _load_named_datasets(keys, keys.TRAIN, keys.TEST, requirements, model_split)
+        names = _named_split(keys)
+        return _load_named_datasets(keys, (), names, requirements, model_split, other_split)
+
+    if training:
+        if detect_masks:
+            requirements = dataclasses.replace(requirements, masks=None)
+        checked = load_training_splits(keys, requirements, model_split, resize_holdout)
+        train = checked.splits["train"] = limit_training_images(checked.splits["train"], keys)
+        split = model_split.followed_by(train, checked.splits.get("val", []))
+        return dataclasses.replace(_register_folder(keys, checked, training), split=split)
+
+    if keys.CLASSES:
+        checked = load_scored_split(keys, requirements, model_split, is_new_folder)
+    else:  # Weights that name no classes have those of the training split.
+        checked = load_training_splits(keys, requirements)
+        checked = with_splits(checked, {keys.EVAL_SPLIT: checked.splits.get(keys.EVAL_SPLIT, [])})
+    if keys.EVAL_SPLIT != "train":
+        _leave_out_trained(checked, other_split)
+    _require_scored_images(keys, checked)
+    return _register_folder(keys, checked, training)
+
+
+def label_requirements(cfg: CfgNode) -> LabelRequirements:
+    """Return what the config's model asks of the labels."""
+    return LabelRequirements(
         masks=cfg.MODEL.MASK_ON,
         keypoints=cfg.MODEL.KEYPOINT_ON,
-        classes=keys.CLASSES,
-        crowds_as_objects=keys.CROWDS_AS_OBJECTS,
+        classes=cfg.DATASETS.CLASSES,
+        crowds_as_objects=cfg.DATASETS.CROWDS_AS_OBJECTS,
     )
-    if not names_a_folder(keys):
-        return _load_named_datasets(keys, keys.TRAIN if training else (), requirements)
-    if keys.EVAL_SPLIT not in ("val", "test"):
-        raise UserError(f"DATASETS.EVAL_SPLIT must be 'val' or 'test', not '{keys.EVAL_SPLIT}'.")
-    if detect_masks:
-        requirements = dataclasses.replace(requirements, masks=None)
-    if training or not keys.CLASSES:
-        checked = load_training_splits(keys, requirements)
-    else:
-        checked = load_evaluation_splits(keys, requirements, is_new_folder)
-    return _register_folder(keys, checked, training)
+
+
+def is_test_set(name: str) -> bool:
+    """Return whether a dataset's name marks it as a test split, which may choose no model."""
+    return name.endswith(("_test", "_test-dev"))
+
+
+def content_digest(names: Sequence[str]) -> str:
+    """Return a hash of registered datasets' images and labels, whatever their order and paths."""
+    entries = []
+    for name in names:
+        records, metadata = DatasetCatalog.get(name), MetadataCatalog.get(name)
+        images = metadata.get("image_digests") or [record.get("file_name") for record in records]
+        for image, record in zip(images, records, strict=True):
+            content = json.dumps([image, record.get("annotations")], sort_keys=True, default=str)
+            entries.append(hashlib.sha256(content.encode()).digest())
+    return hashlib.sha256(b"".join(sorted(entries))).hexdigest()[:16]
+
+
+def _leave_out_trained(checked: Checked, split: ImageSplit) -> None:
+    """Remove the training images of `split` from each checked split, and report them."""
+    for name, samples in checked.splits.items():
+        trained, _ = split.recognise(samples)
+        for sample in trained:
+            checked.problems.warn(TRAINED_ON, sample.where())
+        checked.splits[name] = without(samples, trained)
+
+
+def _require_scored_images(keys: CfgNode, checked: Checked) -> None:
+    """Refuse data in which nothing is left to score."""
+    if all(map(has_objects, checked.splits.values())):
+        return
+    location = describe_location(keys)
+    if PRELABELS in checked.problems.repaired and TRAINED_ON not in checked.problems.repaired:
+        raise UserError(
+            f"The labels in {location} are pre-labels that nobody has changed, so a score would "
+            "only compare the model with itself. Correct them first."
+        )
+    raise UserError(
+        f"There is nothing to score in {location}: every labelled image has been trained on. "
+        "Give other images, or score these with --split train."
+    )
 
 
 def _register_folder(keys: CfgNode, checked: Checked, training: bool) -> Datasets:
     """Register the splits of a dataset folder, under names that are made up for them."""
-    location = absolute_paths(keys)
-    if "train" in checked.splits:
-        location["DIGEST"] = dataset_digest(checked)
-        _limit_training_images(checked, ["train"], keys)
+    location: dict[str, Any] = absolute_paths(keys)
+    location["EXTRA_DIRS"] = [absolute_paths(each)["DIR"] for each in keys_of_each_folder(keys)[1:]]
+    if checked.digest:
+        location["DIGEST"] = checked.digest
     # Different data gets different names, so that two configs can be in use at once.
     identity = {**keys, **location, "TRAIN": None, "TEST": None, "CLASSES": checked.classes}
-    identity |= {"KEYPOINTS": checked.keypoints, "MASKS": checked.has_masks}
+    identity |= {"KEYPOINTS": checked.keypoints, "MASKS": checked.has_masks, "CATEGORIES": None}
+    identity |= {name: [s.digest.hex() for s in split] for name, split in checked.splits.items()}
     prefix = "own_" + hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     for split in checked.splits:
         _register(
             f"{prefix}_{split}", split, checked, {"evaluator_type": "coco", "folder_split": split}
         )
-    scored = dict.fromkeys(["val", keys.EVAL_SPLIT] if training else [keys.EVAL_SPLIT])
+    scored = [split for split in checked.splits if split != "train" or not training]
     return Datasets(
-        train_names=(f"{prefix}_train",) if "train" in checked.splits else (),
+        train_names=(f"{prefix}_train",) if training else (),
         test_names=tuple(f"{prefix}_{split}" for split in scored),
         classes=checked.classes,
         has_masks=checked.has_masks,
         report=Report.of(checked),
         location=location,
+        categories=checked.categories,
+        left_out=len(checked.problems.repaired.get(TRAINED_ON, [])),
     )
 
 
+def _named_split(keys: CfgNode) -> tuple[str, ...]:
+    """Return the registered datasets that EVAL_SPLIT stands for. "val" is all of TEST."""
+    if keys.EVAL_SPLIT == "val":
+        return keys.TEST
+    names = keys.TRAIN if keys.EVAL_SPLIT == "train" else tuple(filter(is_test_set, keys.TEST))
+    if not names:
+        raise UserError(f"DATASETS.TRAIN and DATASETS.TEST name no {keys.EVAL_SPLIT} split.")
+    return names
+
+
 def _load_named_datasets(
-    keys: CfgNode, train_names: tuple[str, ...], requirements: LabelRequirements
+    keys: CfgNode,
+    train_names: tuple[str, ...],
+    test_names: tuple[str, ...],
+    requirements: LabelRequirements,
+    model_split: ImageSplit,
+    other_split: ImageSplit = NOT_TRAINED,
 ) -> Datasets:
     """Load COCO, VOC and Cityscapes splits by name, and look up those that the user registered."""
-    names = list(dict.fromkeys([*train_names, *keys.TEST]))
+    names = list(dict.fromkeys([*train_names, *test_names]))
     if not names:
         raise UserError("There is no data: give --data DIR, or set DATASETS.TRAIN and TEST.")
     benchmarks = {name: found for name in names if (found := find_benchmark(name))}
@@ -124,25 +225,42 @@ def _load_named_datasets(
     for name in names:
         if name not in benchmarks:
             classes = _registered_classes(name, classes)
-    can_be_limited = all(name in benchmarks and name not in keys.TEST for name in train_names)
+    can_be_limited = all(name in benchmarks and name not in test_names for name in train_names)
     if keys.MAX_TRAIN_IMAGES and not can_be_limited:
         raise UserError(
             "DATASETS.MAX_TRAIN_IMAGES needs --data, or a benchmark split that is not also scored."
         )
     if not benchmarks:
-        return Datasets(train_names, keys.TEST, classes, bool(requirements.masks), report=None)
+        split = model_split.followed_by([], [])
+        return Datasets(
+            train_names, test_names, classes, bool(requirements.masks), None, split=split
+        )
 
     require_files(benchmarks)
     sources = {name: benchmark.source for name, benchmark in benchmarks.items()}
     official_classes = next(iter(benchmarks.values())).classes
     requirements = dataclasses.replace(requirements, classes=classes or official_classes)
     checked = check_sources(sources, requirements, official=True)
+    train = [sample for name in train_names for sample in checked.splits.get(name, [])]
     if keys.MAX_TRAIN_IMAGES:
-        _limit_training_images(checked, list(train_names), keys)
+        unused = without(train, limit_training_images(train, keys))
+        train = without(train, unused)
+        checked.splits |= {name: without(checked.splits[name], unused) for name in train_names}
         train_names = tuple(name for name in train_names if checked.splits[name])
+    if keys.EVAL_SPLIT != "train" and other_split.train:
+        _leave_out_trained(checked, other_split)
+        _require_scored_images(keys, checked)
     for name in checked.splits:
         _register(name, name, checked, benchmarks[name].metadata)
-    return Datasets(train_names, keys.TEST, checked.classes, checked.has_masks, Report.of(checked))
+    return Datasets(
+        train_names,
+        test_names,
+        checked.classes,
+        checked.has_masks,
+        Report.of(checked),
+        split=model_split.followed_by(train, []),
+        left_out=len(checked.problems.repaired.get(TRAINED_ON, [])),
+    )
 
 
 def _registered_classes(name: str, expected: list[str]) -> list[str]:
@@ -164,22 +282,11 @@ def _registered_classes(name: str, expected: list[str]) -> list[str]:
     return classes
 
 
-def _limit_training_images(checked: Checked, names: list[str], keys: CfgNode) -> None:
-    """Keep a seeded sample of MAX_TRAIN_IMAGES images in the splits `names`, if that is set."""
-    if not keys.MAX_TRAIN_IMAGES:
-        return
-    order = shuffled([sample for name in names for sample in checked.splits[name]], keys.SPLIT_SEED)
-    # Images with objects come first, since the loader may skip the others.
-    order.sort(key=Sample.has_objects, reverse=True)
-    kept = {id(sample) for sample in order[: keys.MAX_TRAIN_IMAGES]}
-    for name in names:
-        checked.splits[name] = [sample for sample in checked.splits[name] if id(sample) in kept]
-
-
 def _register(name: str, split: str, checked: Checked, metadata: dict[str, Any]) -> None:
     """Put one checked split into Detectron2's catalogs as `name`, replacing any earlier one."""
     samples = checked.splits[split]
     metadata = {**metadata, "label_file_class_ids": checked.class_ids[split]}
+    metadata["image_digests"] = [sample.digest.hex() for sample in samples]
     if extents := [sample.extent for sample in samples if sample.extent]:
         metadata["pixel_range"] = choose_range(extents)
     if checked.keypoints:

@@ -8,6 +8,8 @@ from typing import Any
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 
+from ..config.nodes import with_overrides
+from ..data.splitting import ImageSplit
 from ..evaluation.evaluate import evaluate_model, validation_sets
 from ..evaluation.matching import EvalResult
 from ..evaluation.scores import primary_metric
@@ -40,13 +42,27 @@ class Checkpointer:
     Every rank must call its methods.
     """
 
-    def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
-        self.trainer, self.folder = trainer, folder
+    def __init__(self, trainer: Trainer, folder: RunFolder, split: ImageSplit) -> None:
+        self.trainer, self.folder, self.split = trainer, folder, split
         self.exporter = MergedExporter(folder, in_background=trainer.cfg.MODEL.DEVICE != "cpu")
         self.validation_sets = validation_sets(trainer.cfg)
+        self.start: Validation | None = None
         self.best: Validation | None = None
         self.last: Validation | None = None
         self.test_results: list[EvalResult] = []
+
+    def validate_start(self) -> None:
+        """Score the weights that the run starts from, and keep them as its best model so far."""
+        if not self.validation_sets:
+            return
+        logger.info("Validating the starting weights.")
+        self.start = self.validate(self.trainer.model, 0, show_classes=False)
+        checkpoint = dataclasses.replace(
+            self.trainer.checkpoint(0, calibrate=False),
+            calibrated=True,  # Their own BN statistics are part of what is to be beaten.
+            rank_statistics=[],
+        )
+        self.keep_as_best(checkpoint, self.start)
 
     def take_checkpoint(self, step: int, recalibrated: Checkpoint | None = None) -> None:
         """Recalibrate, save, validate and export the model after `step` steps.
@@ -56,6 +72,7 @@ class Checkpointer:
         """
         trainer = self.trainer
         checkpoint = recalibrated or trainer.checkpoint(step, calibrate=True)
+        checkpoint = dataclasses.replace(checkpoint, split=self.split)
         if not recalibrated or step == trainer.max_iter:
             self.save(checkpoint)
 
@@ -64,7 +81,7 @@ class Checkpointer:
             self.last = self.validate(trainer.model, step, show_classes=step == trainer.max_iter)
             self.record_metrics(self.last.results)
             checkpoint = dataclasses.replace(checkpoint, threshold=self.last.threshold)
-            is_best = self.best is None or self.best.step == step or self.last.ap > self.best.ap
+            is_best = self.is_new_best(self.last)
             if is_best:
                 self.save_best(checkpoint, self.last)
             if step < trainer.max_iter and self.has_stopped_improving(step):
@@ -88,16 +105,34 @@ class Checkpointer:
                 logger.info(f"Validating the best model so far, of step {best.step}.")
                 model, _ = best.detector(trainer.cfg.MODEL.DEVICE)
                 validation = self.validate(model, best.step, show_classes=False)
-                best = dataclasses.replace(best, threshold=validation.threshold)
-                self.save_best(best, validation)
-                self.exporter.export(best, as_last=False, as_best=True)
+                self.keep_as_best(best, validation)
         if checkpoint.calibrated:
             self.take_checkpoint(step, dataclasses.replace(checkpoint, cfg=trainer.cfg))
         elif trainer.checkpoint_is_due(step):
             self.take_checkpoint(step)
 
+    def is_new_best(self, validation: Validation) -> bool:
+        """Return whether it has the best AP so far. The starting weights lose a tie."""
+        if self.best is None or self.best.step == validation.step:
+            return True
+        if self.best.step == 0:
+            return validation.ap >= self.best.ap
+        return validation.ap > self.best.ap
+
+    def keep_as_best(self, checkpoint: Checkpoint, validation: Validation) -> None:
+        """Save and export a checkpoint that is not the last as the best model."""
+        # With today's data keys, so that `evaluate` finds the images of this validation.
+        cfg = with_overrides(checkpoint.cfg, {"DATASETS": self.trainer.cfg.DATASETS})
+        checkpoint = dataclasses.replace(
+            checkpoint, cfg=cfg, threshold=validation.threshold, split=self.split
+        )
+        self.save_best(checkpoint, validation)
+        self.exporter.export(checkpoint, as_last=False, as_best=True)
+
     def save(self, checkpoint: Checkpoint) -> None:
+        """Save a checkpoint as the run's last."""
         if comm.is_main_process():
+            checkpoint = dataclasses.replace(checkpoint, split=self.split)
             self.folder.add(checkpoint, final=checkpoint.step == self.trainer.max_iter)
 
     def save_best(self, checkpoint: Checkpoint, validation: Validation) -> None:
@@ -175,8 +210,8 @@ class MergedExporter:
     def _write(self, checkpoint: Checkpoint, as_last: bool, as_best: bool) -> float:
         model, cfg = checkpoint.detector()
         if not as_last:
-            return write_merged(model, cfg, self.folder.merged_best)
-        error = write_merged(model, cfg, self.folder.merged)
+            return write_merged(model, cfg, self.folder.merged_best, split=checkpoint.split)
+        error = write_merged(model, cfg, self.folder.merged, split=checkpoint.split)
         if as_best:
             weights = (self.folder.merged / "model.pth").read_bytes()
             write_merged_files(self.folder.merged_best, cfg, weights)

@@ -1,19 +1,23 @@
 """A training run, from its plan to its report and summary."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from detectron2.engine import HookBase
+from detectron2.engine import CallbackHook, HookBase
 from detectron2.utils import comm
 
+from ..data.catalog import content_digest
 from ..evaluation.evaluate import reported_dataset, save_scores
 from ..evaluation.plots import draw_report
 from ..evaluation.report import write_report
 from ..modeling.detector import describe, trainable_parameters
 from ..planner.plan import Plan
 from ..runs.folder import RunFolder
+from ..runs.split import write_split_file
 from ..runs.trained_model import deployed_threshold
+from ..utils.comm import from_main_rank
 from ..utils.files import write_atomically, write_json
 from ..utils.logs import logger
 from .checkpointing import Checkpointer
@@ -22,6 +26,20 @@ from .preview import write_batch_preview
 from .trainer import Trainer
 
 SUMMARY_FORMAT = 2
+
+
+def is_finished(plan: Plan) -> bool:
+    """Return whether a resumed run has done all its steps, and has its scores on today's data."""
+    if not (plan.checkpoint and plan.checkpoint.step == plan.cfg.SOLVER.MAX_ITER):
+        return False
+    file = RunFolder(plan.cfg.OUTPUT_DIR).summary
+    summary = from_main_rank(json.loads(file.read_bytes()) if file.exists() else None)
+    if summary is None:
+        return False
+    if summary.get("scored_data") in (None, content_digest(plan.cfg.DATASETS.TEST)):
+        return True
+    logger.info("The run has finished, but its validation data has changed: scoring it again.")
+    return False
 
 
 def run_training(plan: Plan, user_hooks: Sequence[HookBase]) -> None:
@@ -37,7 +55,7 @@ def run_training(plan: Plan, user_hooks: Sequence[HookBase]) -> None:
         f"{comm.get_world_size()} x {cfg.MODEL.DEVICE} in {precision}, into {folder.path}"
     )
 
-    checkpointer = Checkpointer(trainer, folder)
+    checkpointer = Checkpointer(trainer, folder, plan.split)
     trainer.register_hooks(
         [
             StopSignalHook(),
@@ -47,8 +65,11 @@ def run_training(plan: Plan, user_hooks: Sequence[HookBase]) -> None:
             CheckpointHook(checkpointer, plan.checkpoint),
         ]
     )
+    if plan.validate_at_start:
+        trainer.register_hooks([CallbackHook(before_train=lambda _: checkpointer.validate_start())])
     if comm.is_main_process():
         write_atomically(folder.config, cfg.dump(allow_unicode=True))
+        write_split_file(folder.split, plan.split)
         folder.rewind(trainer.start_iter)
         write_batch_preview(folder.path / "batch.jpg", trainer.data, cfg)
         trainer.register_hooks([ProgressHook(folder.metrics)])
@@ -68,11 +89,19 @@ def write_results(folder: RunFolder, trainer: Trainer, checkpointer: Checkpointe
         "trainable_parameters": trainable_parameters(trainer.model),
         "merge_error": checkpointer.exporter.merge_error,
         "scores": {},
+        "scored_data": content_digest(trainer.cfg.DATASETS.TEST),
     }
+    if checkpointer.start:
+        summary["start"] = {"step": 0, "AP": checkpointer.start.ap}
     if best and last:
         summary["best"] = {"step": best.step, "AP": best.ap}
         summary["last"] = {"step": last.step, "AP": last.ap}
         summary["threshold"] = best.threshold
+        if best.step == 0:
+            logger.warning(
+                f"Training did not improve on the starting weights (AP {best.ap:.1f}, and "
+                f"{last.ap:.1f} at the end), so they remain the run's best model."
+            )
 
     results = (best.results if best else []) + checkpointer.test_results
     save_scores(folder.path, results)

@@ -1,5 +1,9 @@
 """Write what loading found out about the data into a config."""
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
 from detectron2.config import CfgNode
 
 from ..config.nodes import num_classes_key, set_key
@@ -8,6 +12,7 @@ from ..data.samples import Record, non_crowd_annotations
 from ..evaluation.evaluate import validation_sets
 from ..utils.errors import UserError
 from ..utils.logs import logger
+from ..utils.names import normalize_class_name
 
 
 def apply_datasets(cfg: CfgNode, datasets: Datasets) -> None:
@@ -25,6 +30,21 @@ def apply_datasets(cfg: CfgNode, datasets: Datasets) -> None:
         apply_keypoints(cfg, list(datasets.metadata.get("keypoint_names", [])))
     if cfg.MODEL.MASK_ON:
         apply_mask_format(cfg, datasets)
+
+
+def apply_categories(cfg: CfgNode, datasets: Datasets, earlier: Sequence[Any] = ()) -> None:
+    """Store the class ids of the label files, or else the `earlier` run's, for pre-labels.
+
+    A class that they lack gets the next free number.
+    """
+    categories = [list(each) for each in datasets.categories or earlier]
+    if categories:
+        listed = {normalize_class_name(name) for _, name in categories}
+        numbers = [number for number, _ in categories if isinstance(number, int)]
+        free = itertools.count(max(numbers, default=0) + 1)
+        missing = [name for name in datasets.classes if normalize_class_name(name) not in listed]
+        categories += [[next(free), name] for name in missing]
+    cfg.DATASETS.CATEGORIES = categories
 
 
 def apply_keypoints(cfg: CfgNode, names: list[str]) -> None:

@@ -10,15 +10,19 @@ from ..config.load import UserConfig
 from ..config.nodes import mutable_copy, set_key
 from ..config.validate import check_ranges
 from ..data.catalog import load_datasets
+from ..data.dataset_folder import names_a_folder
+from ..data.splitting import NOT_TRAINED, ImageSplit
 from ..pretrained.weights import Weights
 from ..runs.checkpoint import Checkpoint
 from ..runs.load import load_model, pretrained_weights, read_model_file
 from ..runs.merging import PLAIN_RESNET
 from ..runs.trained_model import TrainedModel, deployed_threshold
 from ..utils.errors import UserError
+from ..utils.logs import logger
 from .datasets import apply_datasets
+from .earlier_run import split_of
 from .machine import apply_machine
-from .resume import compare_with_saved, inherit_saved_config, is_same_dataset_folder
+from .resume import compare_with_saved, inherit_saved_config, is_same_data
 from .starting_weights import apply_weights
 
 #: For each key, the tensor that shows its value, and that tensor's length if the key is True.
@@ -38,6 +42,10 @@ class EvalSetup:
     model: TrainedModel | Weights
     #: The weights file that was read.
     path: Path
+    #: How many images are not scored because this model, or the other, has trained on them.
+    left_out: int = 0
+    #: The model to compare with. Its config has its own classes, and no data is loaded for it.
+    other: "EvalSetup | None" = None
 
     @property
     def threshold(self) -> float:
@@ -46,27 +54,60 @@ class EvalSetup:
         return deployed_threshold(self.cfg, tuned)
 
 
-def plan_evaluation(user: UserConfig, source: str | Path) -> EvalSetup:
-    """Open `source`, apply the user's keys over its config, and load the data to score."""
+def plan_evaluation(
+    user: UserConfig, source: str | Path, against: str | Path | None = None
+) -> EvalSetup:
+    """Open `source`, apply the user's keys over its config, and load the data to score.
+
+    Images that it has trained on are left out, and so are those of the model `against`.
+    """
+    setup = open_for_scoring(user, source)
+    cfg, model = setup.cfg, setup.model
+    other = open_for_scoring(user, against) if against is not None else None
+    is_own_data = isinstance(model, TrainedModel) and is_same_data(cfg, model.cfg)
+    datasets = load_datasets(
+        cfg,
+        training=False,
+        model_split=known_split(setup, cfg),
+        is_new_folder=bool(cfg.DATASETS.DIR) and not is_own_data,
+        other_split=known_split(other, cfg) if other else NOT_TRAINED,
+    )
+    apply_datasets(cfg, datasets)
+    if isinstance(model, Checkpoint):
+        compare_with_saved(cfg, model.cfg, prefixes=("MODEL.", "INPUT."))
+    cfg.freeze()
+    if other:
+        other.cfg.freeze()
+    return dataclasses.replace(setup, left_out=datasets.left_out, other=other)
+
+
+def open_for_scoring(user: UserConfig, source: str | Path) -> EvalSetup:
+    """Open a model, and apply the user's keys over its config, which is not yet frozen."""
     cfg = mutable_copy(user.cfg)
     check_ranges(cfg)
     file = read_model_file(source)
     model: TrainedModel | Weights
     if file.has_config:
         model = load_model(file, cfg.MODEL.DEVICE, cfg.DATASETS.DIR)
-        is_new_folder = bool(cfg.DATASETS.DIR) and not is_same_dataset_folder(cfg, model.cfg)
         apply_trained_config(cfg, model.cfg, user)
     else:
         model = pretrained_weights(file, cfg)
-        is_new_folder = bool(cfg.DATASETS.DIR)
         apply_detector_weights(cfg, model, user)
     cfg.MODEL.WEIGHTS = str(file.path)
     apply_machine(cfg)
-    apply_datasets(cfg, load_datasets(cfg, training=False, is_new_folder=is_new_folder))
-    if isinstance(model, Checkpoint):
-        compare_with_saved(cfg, model.cfg, prefixes=("MODEL.", "INPUT."))
-    cfg.freeze()
     return EvalSetup(cfg, model, file.path)
+
+
+def known_split(setup: EvalSetup, cfg: CfgNode) -> ImageSplit:
+    """Return the split of a model that is scored on `cfg`'s data. Warn if it is unknown."""
+    split = NOT_TRAINED
+    if isinstance(setup.model, TrainedModel):
+        split = split_of(setup.model, setup.path, cfg)
+    if not split.train and names_a_folder(cfg.DATASETS) and cfg.DATASETS.EVAL_SPLIT != "train":
+        logger.warning(
+            f"{setup.path} does not record which images it was trained on, so none is left out."
+        )
+    return split
 
 
 def apply_trained_config(cfg: CfgNode, saved: CfgNode, user: UserConfig) -> None:

@@ -1,5 +1,6 @@
 """Turn what the user asked for into a frozen plan, for a new run or for a resumed one."""
 
+import dataclasses
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -13,16 +14,29 @@ from ..config.nodes import mutable_copy
 from ..config.validate import check_ranges
 from ..data.catalog import load_datasets
 from ..data.checks.report import Report
+from ..data.splitting import NOT_TRAINED, ImageSplit
 from ..pretrained.weights import Weights
 from ..runs.checkpoint import Checkpoint
+from ..runs.folder import RunFolder
+from ..runs.load import read_model_file
 from ..utils.comm import from_main_rank
 from ..utils.errors import UserError
 from ..utils.logs import logger
+from ..utils.names import normalize_class_name
 from .datasets import (
+    apply_categories,
     apply_datasets,
     apply_pixel_range,
     check_early_stopping,
     require_training_objects,
+)
+from .earlier_run import (
+    changes_holdout,
+    keep_data_settings,
+    keep_detector,
+    keep_image_size,
+    open_earlier_run,
+    split_of,
 )
 from .machine import apply_machine, scale_to_devices
 from .resume import compare_with_saved, inherit_saved_config, rescale_for_resume
@@ -51,6 +65,10 @@ class Plan:
     data_report: Report | None = None
     #: Where the config does not suit the data.
     warnings: Sequence[str] = ()
+    #: The images that the model will have trained on, in any run, and its validation images.
+    split: ImageSplit = NOT_TRAINED
+    #: Whether the weights already detect some of the classes, and so may stay the best model.
+    validate_at_start: bool = False
 
 
 def plan_new_run(
@@ -72,18 +90,37 @@ def plan_new_run(
     check_ranges(cfg)
     apply_machine(cfg)
 
-    detect_masks = auto_config and rules.may_choose_masks()
-    datasets = load_datasets(cfg, detect_masks=detect_masks)
+    # The user's weights are opened first, since a run of ours decides how the data is split.
+    names_weights = "MODEL.WEIGHTS" in user.overridden_keys and cfg.MODEL.WEIGHTS
+    weights_file = read_model_file(cfg.MODEL.WEIGHTS) if names_weights else None
+    earlier = open_earlier_run(weights_file, cfg)
+    if earlier:
+        keep_data_settings(rules, earlier.cfg)
+    if earlier and auto_config:
+        keep_detector(rules, earlier.cfg)
+
+    keeps_boxes = earlier and rules.may_choose_masks() and not earlier.cfg.MODEL.MASK_ON
+    datasets = load_datasets(
+        cfg,
+        model_split=earlier.split if earlier else NOT_TRAINED,
+        detect_masks=auto_config and rules.may_choose_masks() and not keeps_boxes,
+        resize_holdout=earlier is not None and changes_holdout(user, earlier.cfg),
+    )
     if auto_config:
         rules.choose_task(datasets.has_masks)
         rules.choose_model(user.minutes)
+    if earlier and auto_config:
+        keep_detector(rules, earlier.cfg)  # Again, over the keys of that model.
+        if keeps_boxes:
+            rules.reasons["Task"] = "no masks, as in your MODEL.WEIGHTS"
     apply_datasets(cfg, datasets)
+    apply_categories(cfg, datasets, earlier.cfg.DATASETS.CATEGORIES if earlier else ())
     apply_pixel_range(cfg, datasets)
     records = require_training_objects(datasets)
     check_early_stopping(cfg)
     scale_to_devices(cfg)
 
-    weights, weights_cfg = open_starting_weights(cfg)
+    weights, weights_cfg = open_starting_weights(cfg, weights_file)
     if auto_config and weights:
         rules.follow_weights(weights, weights_cfg)
     apply_weights(cfg, weights)
@@ -101,13 +138,16 @@ def plan_new_run(
     rules.choose_flip()
     if auto_config:
         rules.choose_stages(weights)
-        rules.choose_tile(DatasetStatistics.of(records))
+        if not earlier:
+            rules.choose_tile(DatasetStatistics.of(records))
         all_records = records + datasets.test_records
         rules.choose_detection_limits(max_objects_per_image(all_records, cfg.INPUT.TILE))
         rules.choose_rotations(records)
     statistics = DatasetStatistics.of(records, cfg.INPUT.TILE)
+    keeps_size = earlier is not None and keep_image_size(rules, earlier.cfg)
     if auto_config:
-        rules.choose_size_and_anchors(statistics, budget)
+        if not keeps_size:
+            rules.choose_size_and_anchors(statistics, budget)
         rules.choose_jitter(statistics.images, budget)
     deadline = rules.choose_steps(statistics.images, budget) if budget else None
     apply_schedule(cfg, user, len(records), is_timed=budget is not None)
@@ -117,7 +157,21 @@ def plan_new_run(
     for warning in warnings:
         logger.warning(warning)
     cfg.freeze()
-    return Plan(cfg, None, weights, augmentations, deadline, datasets.report, warnings)
+    return Plan(
+        cfg,
+        weights=weights,
+        augmentations=augmentations,
+        deadline=deadline,
+        data_report=datasets.report,
+        warnings=warnings,
+        split=datasets.split,
+        validate_at_start=earlier is not None and share_a_class(cfg, earlier.cfg),
+    )
+
+
+def share_a_class(cfg: CfgNode, other: CfgNode) -> bool:
+    names = set(map(normalize_class_name, cfg.DATASETS.CLASSES))
+    return not names.isdisjoint(map(normalize_class_name, other.DATASETS.CLASSES))
 
 
 def plan_resumed_run(
@@ -131,8 +185,18 @@ def plan_resumed_run(
     apply_machine(cfg)
     scale_to_devices(cfg)
 
-    datasets = load_datasets(cfg)
+    folder = RunFolder(cfg.OUTPUT_DIR)
+    so_far = split_of(checkpoint, folder.final, cfg)
+    resize_holdout = changes_holdout(user, checkpoint.cfg)
+    datasets = load_datasets(cfg, model_split=so_far, resize_holdout=resize_holdout)
+    if datasets.location and checkpoint.cfg.DATASETS.TEST and not datasets.test_names:
+        raise UserError(
+            "The run's validation images are gone, and it has trained on all other labelled "
+            "images. Restore them or add new ones. To train further with no validation, use "
+            f"--weights {folder.path} with another --output."
+        )
     apply_datasets(cfg, datasets)
+    apply_categories(cfg, datasets, checkpoint.cfg.DATASETS.CATEGORIES)
     records = require_training_objects(datasets)
     check_early_stopping(cfg)
     apply_schedule(cfg, user, len(records))
@@ -146,4 +210,9 @@ def plan_resumed_run(
     for warning in config_warnings(cfg, datasets):
         logger.warning(warning)
     cfg.freeze()
-    return Plan(cfg, checkpoint, augmentations=augmentations, data_report=datasets.report)
+    split = datasets.split
+    if checkpoint.step == cfg.SOLVER.MAX_ITER:  # It is only validated again.
+        split = dataclasses.replace(split, train=so_far.train)
+    return Plan(
+        cfg, checkpoint, augmentations=augmentations, data_report=datasets.report, split=split
+    )

@@ -11,6 +11,7 @@ from ..config.defaults import PREPROCESSING_KEYS
 from ..config.dependent_keys import follow_min_sizes
 from ..config.load import DATASET_SPECIFIC_KEYS, UserConfig, is_same_path
 from ..config.nodes import as_builtins, flatten, get_key, mutable_copy, set_key
+from ..data.dataset_folder import names_a_folder
 from ..runs.checkpoint import Checkpoint
 from ..runs.folder import RunFolder
 from ..utils.comm import all_gather
@@ -44,6 +45,7 @@ UNREPORTED_PREFIXES = (
     "TEST.EVAL_PERIOD",
     "DATALOADER.NUM_WORKERS",
     "DATASETS.DIGEST",
+    "DATASETS.CATEGORIES",
 )
 #: A packaged config's file name states these, so naming another file counts as setting them.
 KEYS_IN_CONFIG_NAMES = (
@@ -131,10 +133,17 @@ def is_same_dataset_folder(cfg: CfgNode, saved: CfgNode) -> bool:
     return all(folders) and is_same_path(*folders)
 
 
+def is_same_data(cfg: CfgNode, saved: CfgNode) -> bool:
+    """Return whether both configs name the same dataset folders, in the same order."""
+    first, second = ([keys.DIR, *keys.EXTRA_DIRS] for keys in (cfg.DATASETS, saved.DATASETS))
+    same_count = len(first) == len(second)
+    return same_count and all(second) and all(map(is_same_path, map(str, first), second))
+
+
 def compare_with_saved(cfg: CfgNode, saved: CfgNode, prefixes: tuple[str, ...] = ("",)) -> None:
     """Refuse a change of model and warn of other changes, among the keys with these prefixes."""
     before, now = dict(flatten(as_builtins(saved))), dict(flatten(as_builtins(cfg)))
-    if cfg.DATASETS.DIR:  # The names of its splits are made up, and vary between releases.
+    if names_a_folder(cfg.DATASETS):  # The names of its splits are made up, and vary.
         del before["DATASETS.TRAIN"], before["DATASETS.TEST"]
     changes = {
         key: f"{key}: {value!r} -> {now[key]!r}"

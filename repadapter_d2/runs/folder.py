@@ -9,10 +9,13 @@ from .checkpoint import Checkpoint
 
 
 class RunFolder:
+    """The paths within a run folder, and the upkeep of its checkpoints and metrics."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.json"
+        self.split = self.path / "split.json"
         self.merged = self.path / "merged"
         self.merged_best = self.path / "merged_best"
         self.best = self.path / "model_best.pth"
@@ -29,9 +32,12 @@ class RunFolder:
 
     def holds_results(self) -> bool:
         """Return whether the folder holds a model or a summary that a new run would replace."""
-        return any(
-            path.exists() for path in (self.best, self.merged, self.merged_best, self.summary)
-        )
+        if self.merged.exists() or self.summary.exists():
+            return True
+        if self.best.exists():
+            # One of step 0 is only the weights that the run started from.
+            return Checkpoint.load(self.best).step > 0
+        return self.merged_best.exists()
 
     def model_path(self) -> Path | None:
         """Return the weights file of the best validated model, or of the last if there is none.

@@ -1,19 +1,18 @@
-"""The one path from label files to checked samples."""
+"""Read label files, and check their images, objects and classes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...utils.errors import UserError
 from ..formats.detect import READERS
 from ..images import IMAGE_SUFFIXES
 from ..masks import is_rectangle
+from ..prelabels import unchanged_prelabels
 from ..problems import Problems
 from ..samples import Sample, Source, Split
 from .box_format import check_box_format
-from .classes import own_ids, settle_classes, warn_of_classes
+from .classes import own_ids, settle_classes
 from .decoding import check_images
-from .holdout import Holdout, without
 from .keypoints import settle_keypoints
 from .objects import check_objects
 
@@ -25,13 +24,15 @@ class LabelRequirements:
     #: None: use masks if every object has one.
     masks: bool | None = False
     keypoints: bool = False
-    #: Those of a trained model.
+    #: The classes of a trained model. If empty, they come from the labels.
     classes: Sequence[str] = ()
     crowds_as_objects: bool = False
 
 
 @dataclass
 class Checked:
+    """Splits that are ready to use, and what was found out about them."""
+
     classes: list[str]
     splits: dict[str, list[Sample]]
     problems: Problems
@@ -40,12 +41,16 @@ class Checked:
     class_ids: dict[str, list[int | str]]
     #: Whether the labels were checked for mask training.
     has_masks: bool
+    #: (id, name) of each class, used or not, as the first label files that have ids list them.
+    categories: list[tuple[int | str, str]] = field(default_factory=list)
+    #: A hash of all images that were read for training, before any was left out.
+    digest: str = ""
 
 
 def check_sources(
     sources: dict[str, Source], requirements: LabelRequirements, official: bool = False
 ) -> Checked:
-    """Read and repair the splits, or raise one UserError with all that is wrong.
+    """Read and fix the splits, or raise one UserError that lists all that is wrong.
 
     An `official` benchmark keeps its own list of classes, and their order.
     """
@@ -68,7 +73,12 @@ def check_sources(
     problems.raise_refusals()
     ids = {name: own_ids(split, classes) for name, split in splits.items()}
     samples = {name: split.samples for name, split in splits.items()}
-    return Checked(classes, samples, problems, points, ids, masks)
+    if not official:
+        for sample in unchanged_prelabels(s for split in samples.values() for s in split):
+            sample.is_model_labelled = True
+    with_ids = next((split for split in splits.values() if split.class_ids), None)
+    categories = [(own, name) for name, own in with_ids.class_ids.items()] if with_ids else []
+    return Checked(classes, samples, problems, points, ids, masks, categories)
 
 
 def has_outlines(splits: list[Split], crowds_as_objects: bool) -> bool:
@@ -78,42 +88,8 @@ def has_outlines(splits: list[Split], crowds_as_objects: bool) -> bool:
     return all(masks) and not all(map(is_rectangle, masks))
 
 
-def check_own_data(
-    sources: dict[str, Source], requirements: LabelRequirements, holdout: Holdout
-) -> Checked:
-    """Check a "train" source and the scored ones. With no "val", hold out a share of "train"."""
-    checked = check_sources(sources, requirements)
-    splits, problems = checked.splits, checked.problems
-    if all(source.labels.is_dir() for source in sources.values()):
-        _warn_of_unlabelled_images([s for split in splits.values() for s in split], problems)
-    scored = {s.path for name, split in splits.items() if name != "train" for s in split}
-    if sources["train"].labels.stem.lower() == "trainval":
-        splits["train"] = [s for s in splits["train"] if s.path not in scored] or splits["train"]
-    trained_on = {sample.digest: sample for sample in splits["train"]}
-    for sample in (s for name, split in splits.items() if name != "train" for s in split):
-        if copy := trained_on.get(sample.digest):
-            where = sample.where() + f" is a copy of {copy.path}" * (copy.path != sample.path)
-            problems.warn("Images both trained on and scored, inflating AP", where)
-    if "val" not in splits:
-        total = len(splits["train"])
-        splits["val"] = holdout.draw(splits["train"], max(1, holdout.size(total)))
-        if not splits["val"]:
-            file = sources["train"].labels
-            raise UserError(f"{file}: to hold out a validation split, label two images.")
-        splits["train"] = without(splits["train"], splits["val"])
-        checked.class_ids["val"] = checked.class_ids["train"]
-        problems.warn(
-            "No validation split",
-            f"held out {len(splits['val'])} of {total} images of {sources['train'].labels} "
-            "(DATASETS.HOLDOUT, DATASETS.SPLIT_SEED)",
-        )
-    learned = {x.name for sample in splits["train"] for x in sample.labels if not x.crowd}
-    kind = "Classes with no training object that is not 'iscrowd', which will score 0"
-    warn_of_classes(kind, [name for name in checked.classes if name not in learned], problems)
-    return checked
-
-
 def _check_repeated_images(split: Split, problems: Problems) -> None:
+    """Refuse two entries of different names that lead to one file."""
     first: dict[Path, Sample] = {}
     for sample in split.samples:
         if sample.path and (other := first.setdefault(sample.path, sample)) is not sample:
@@ -124,7 +100,8 @@ def _check_repeated_images(split: Split, problems: Problems) -> None:
                 problems.refuse("Different entries for one image file", where)
 
 
-def _warn_of_unlabelled_images(samples: list[Sample], problems: Problems) -> None:
+def warn_of_unlabelled_images(samples: list[Sample], problems: Problems) -> None:
+    """Report the images that lie beside labelled ones, but have no label file."""
     labelled = {sample.path for sample in samples if sample.path}
     for folder in sorted({path.parent for path in labelled}):
         for path in sorted(set(folder.iterdir()) - labelled):
