@@ -29,7 +29,7 @@ from .dataset_folder import (
     names_a_folder,
     with_splits,
 )
-from .samples import Record
+from .samples import Category, ReadOptions, Record
 from .splitting import NOT_TRAINED, PRELABELS, TRAINED_ON, ImageSplit, has_objects
 
 
@@ -48,7 +48,7 @@ class Datasets:
     #: For a dataset folder: its absolute paths and its digest, by their keys below DATASETS.
     location: dict[str, Any] = field(default_factory=dict)
     #: (id, name) of each class as the label files list them. Empty if they have no ids.
-    categories: Sequence[tuple[int | str, str]] = ()
+    categories: Sequence[Category] = ()
     #: For training: the images that the model will have trained on, and its validation images.
     split: ImageSplit = NOT_TRAINED
     #: For scoring: how many images were left out because a model had trained on them.
@@ -125,6 +125,7 @@ def label_requirements(cfg: CfgNode) -> LabelRequirements:
         keypoints=cfg.MODEL.KEYPOINT_ON,
         classes=cfg.DATASETS.CLASSES,
         crowds_as_objects=cfg.DATASETS.CROWDS_AS_OBJECTS,
+        bands=cfg.INPUT.BANDS,
     )
 
 
@@ -237,7 +238,11 @@ def _load_named_datasets(
         )
 
     require_files(benchmarks)
-    sources = {name: benchmark.source for name, benchmark in benchmarks.items()}
+    options = ReadOptions.from_config(keys)
+    sources = {
+        name: dataclasses.replace(benchmark.source, options=options)
+        for name, benchmark in benchmarks.items()
+    }
     official_classes = next(iter(benchmarks.values())).classes
     requirements = dataclasses.replace(requirements, classes=classes or official_classes)
     checked = check_sources(sources, requirements, official=True)

@@ -15,7 +15,7 @@ from .checks.holdout import Holdout, count_objects, shuffled, without
 from .checks.report import Report
 from .checks.splits import Checked, LabelRequirements, check_sources, warn_of_unlabelled_images
 from .formats.detect import LAYOUTS, find_sources, source_at
-from .samples import Sample, Source
+from .samples import ReadOptions, Sample, Source
 from .splitting import (
     NOT_TRAINED,
     UNSPLIT,
@@ -266,4 +266,9 @@ def find_split_sources(keys: CfgNode, splits: list[str], keypoints: bool) -> dic
             if not images.is_dir():
                 raise UserError(f"The {split} images {images} are not a folder.")
             sources[split] = dataclasses.replace(sources[split], image_folders=(images,))
-    return {split: sources[split] for split in splits if split in sources}
+    options = ReadOptions.from_config(keys)
+    return {
+        split: dataclasses.replace(sources[split], options=options)
+        for split in splits
+        if split in sources
+    }

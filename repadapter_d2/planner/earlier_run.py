@@ -28,8 +28,14 @@ DETECTOR_PREFIXES = (
     "MODEL.RETINANET.",
     "TEST.KEYPOINT_OKS_SIGMAS",
 )
-#: How images are read, and which fraction of them is held out.
-DATA_KEYS = ("INPUT.PIXEL_RANGE", "INPUT.BANDS", "INPUT.TILE", "DATASETS.HOLDOUT")
+#: How images and labels are read, and which fraction of them is held out.
+DATA_KEYS = (
+    "INPUT.PIXEL_RANGE",
+    "INPUT.BANDS",
+    "INPUT.TILE",
+    "DATASETS.IGNORED_CLASSES",
+    "DATASETS.HOLDOUT",
+)
 
 
 class EarlierRun(NamedTuple):

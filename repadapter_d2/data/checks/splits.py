@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..formats.detect import READERS
+from ..formats.detect import read_split
 from ..images import IMAGE_SUFFIXES
 from ..masks import is_rectangle
 from ..prelabels import unchanged_prelabels
 from ..problems import Problems
-from ..samples import Sample, Source, Split
+from ..samples import Category, Sample, Source, Split
 from .box_format import check_box_format
-from .classes import own_ids, settle_classes
+from .classes import label_file_ids, unify_classes
 from .decoding import check_images
-from .keypoints import settle_keypoints
+from .keypoints import check_keypoints
 from .objects import check_objects
 
 
@@ -27,6 +27,8 @@ class LabelRequirements:
     #: The classes of a trained model. If empty, they come from the labels.
     classes: Sequence[str] = ()
     crowds_as_objects: bool = False
+    #: INPUT.BANDS.
+    bands: Sequence[int] = ()
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Checked:
     #: Whether the labels were checked for mask training.
     has_masks: bool
     #: (id, name) of each class, used or not, as the first label files that have ids list them.
-    categories: list[tuple[int | str, str]] = field(default_factory=list)
+    categories: list[Category] = field(default_factory=list)
     #: A hash of all images that were read for training, before any was left out.
     digest: str = ""
 
@@ -55,7 +57,7 @@ def check_sources(
     An `official` benchmark keeps its own list of classes, and their order.
     """
     problems, classes = Problems(), requirements.classes
-    splits = {name: READERS[source.format](source, problems) for name, source in sources.items()}
+    splits = {name: read_split(source, problems) for name, source in sources.items()}
     masks = requirements.masks
     if masks is None:
         masks = has_outlines(list(splits.values()), requirements.crowds_as_objects)
@@ -68,16 +70,15 @@ def check_sources(
         check_objects(split, masks, problems)
     if official and not classes:
         classes = list(dict.fromkeys(c for split in splits.values() for c in split.listed_classes))
-    classes = settle_classes(list(splits.values()), classes, problems)
-    points = settle_keypoints(list(splits.values()), problems) if requirements.keypoints else []
+    classes = unify_classes(list(splits.values()), classes, problems)
+    points = check_keypoints(list(splits.values()), problems) if requirements.keypoints else []
     problems.raise_refusals()
-    ids = {name: own_ids(split, classes) for name, split in splits.items()}
+    ids = {name: label_file_ids(split, classes) for name, split in splits.items()}
     samples = {name: split.samples for name, split in splits.items()}
     if not official:
         for sample in unchanged_prelabels(s for split in samples.values() for s in split):
             sample.is_model_labelled = True
-    with_ids = next((split for split in splits.values() if split.class_ids), None)
-    categories = [(own, name) for name, own in with_ids.class_ids.items()] if with_ids else []
+    categories = next((split.categories for split in splits.values() if split.categories), [])
     return Checked(classes, samples, problems, points, ids, masks, categories)
 
 
