@@ -18,7 +18,7 @@ from .config.values import add_flag
 from .data.checks.report import Report
 from .data.images import Picture
 from .engine.dry_run import dry_run, measure_speed
-from .engine.training import run_training
+from .engine.training import is_finished, run_training
 from .evaluation.evaluate import evaluate_model, save_scores
 from .evaluation.report import write_report
 from .evaluation.scores import Scores, primary_metric
@@ -34,7 +34,6 @@ from .pretrained.loading import load_weights
 from .runs.folder import RunFolder
 from .runs.lock import FolderLock
 from .runs.trained_model import TrainedModel
-from .utils.comm import all_gather
 from .utils.errors import UserError
 from .utils.files import require_empty
 from .utils.logs import console_log, log_file, logger
@@ -89,8 +88,7 @@ def train_user_config(
             measure = partial(measure_speed, overridden_keys=user.overridden_keys)
             plan = plan_new_run(user, measure, augmentations)
 
-        is_at_end = plan.checkpoint and plan.checkpoint.step == plan.cfg.SOLVER.MAX_ITER
-        if is_at_end and all(all_gather(folder.summary.exists())):
+        if is_finished(plan):
             logger.info(
                 "This run has already finished. Raise --epochs or SOLVER.MAX_ITER to go on."
             )
