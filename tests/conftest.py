@@ -15,7 +15,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def others_stay_on_the_cpu(request, monkeypatch):
     """Since they compare runs bit for bit."""
-    if "device" not in request.fixturenames:
+    if not {"device", "gpu"} & set(request.fixturenames):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 

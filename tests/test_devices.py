@@ -17,18 +17,10 @@ from repadapter_d2.runs import checkpoint as checkpoints
 from .support import CONFIG, ROOT, TINY, load, python
 
 
-@pytest.mark.parametrize("norm", ["BN", "FrozenBN"])
-def test_a_run_trains_predicts_and_exports(scenes, tmp_path, device, norm):
-    options = TINY | {
-        "MODEL.DEVICE": device,
-        "MODEL.RESNETS.NORM": norm,
-        "SOLVER.OPTIMIZER": "Muon",
-    }
-    options |= {"SOLVER.AMP.ENABLED": True, "MODEL.PIXEL_STD": [6000.0] * 3, "SOLVER.MAX_ITER": 2}
-    repadapter_d2.train(CONFIG, scenes, tmp_path, options)
-    assert all(tensor.is_cpu for tensor in load(tmp_path / "model_final.pth")["model"].values())
-    assert len(repadapter_d2.Run(tmp_path, device).predict(scenes / "images/val_001.png"))
-    script = torch.jit.load(export_model(tmp_path, "torchscript", device=device) / "model.ts")
+def test_torchscript_is_traced_on_the_device_asked_for(trained, tmp_path, device):
+    script = torch.jit.load(
+        export_model(trained, "torchscript", tmp_path, device=device) / "model.ts"
+    )
     assert script(torch.rand(3, 64, 64, device=device))[0].device.type == device
 
 

@@ -5,9 +5,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetFromList, get_detection_dataset_dicts, samplers
 from detectron2.data.common import AspectRatioGroupedDataset
+from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
@@ -19,18 +21,21 @@ from .samples import Record, non_crowd_annotations
 
 
 def training_records(names: Sequence[str], only_with_objects: bool) -> list[Record]:
+    """Return the records to train on: those with objects, and the empty ones if asked."""
     records = get_detection_dataset_dicts(names, filter_empty=False)
-    if only_with_objects and (empty := sum(not x.get("annotations") for x in records)):
+    empty = sum(not record.get("annotations") for record in records)
+    if only_with_objects and empty:
         logger.warning(
             f"{empty} training images have no objects, and are left out. To learn from them what "
             "is background, set DATALOADER.FILTER_EMPTY_ANNOTATIONS False."
         )
-    # An image of nothing but crowd regions is no background.
-    return [
-        x
-        for x in records
-        if non_crowd_annotations(x) or not (only_with_objects or x.get("annotations"))
-    ]
+
+    def is_used(record: Record) -> bool:
+        if record.get("annotations"):  # An image of nothing but crowd regions is no background.
+            return bool(non_crowd_annotations(record))
+        return not only_with_objects
+
+    return list(filter(is_used, records))
 
 
 class Batches:
@@ -39,32 +44,41 @@ class Batches:
     def __init__(self, cfg: CfgNode, augmentations: Sequence[Any] = ()) -> None:
         self.loader, self.seed, self.rank = cfg.DATALOADER, cfg.SEED, comm.get_rank()
         self.size = cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
+        self.pin_memory = cfg.MODEL.DEVICE != "cpu" and torch.accelerator.is_available()
         self.mapper = Mapper(cfg, True, extra=augmentations)
         records = training_records(cfg.DATASETS.TRAIN, self.loader.FILTER_EMPTY_ANNOTATIONS)
         self.records = DatasetFromList(records, copy=False)
-        grouped = self.loader.ASPECT_RATIO_GROUPING
-        self.shapes = [{s: x[s] if grouped else 0 for s in ("width", "height")} for x in records]
+        #: What Detectron2 groups a batch by. With no grouping, all are alike.
+        self.shapes = [{"width": 0, "height": 0}] * len(records)
+        if self.loader.ASPECT_RATIO_GROUPING:
+            self.shapes = [{"width": each["width"], "height": each["height"]} for each in records]
 
     @contextlib.contextmanager
     def stream(self, name: str, start: int = 0) -> Iterator[Iterator[list[Record]]]:
-        """The batches of the stream `name`, from number `start` on.
+        """Yield an iterator over the batches of the stream `name`, from number `start` on.
 
-        Taking one also seeds what the model draws for it, such as its anchors and proposals.
+        Taking a batch also seeds what the model draws for it, such as its anchors and proposals.
         """
-        entries = (
-            {"index": i, **self.shapes[i]} for i in self.sampler(derive_seed(self.seed, name))
+        indices = self.sampler(derive_seed(self.seed, name))
+        entries = ({"index": index, **self.shapes[index]} for index in indices)
+        numbered = enumerate(AspectRatioGroupedDataset(entries, self.size))
+        keys = ((name, *batch) for batch in itertools.islice(numbered, start, None))
+        loader: DataLoader = DataLoader(
+            self,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=keys,
+            num_workers=self.loader.NUM_WORKERS,
+            collate_fn=list,
+            pin_memory=self.pin_memory,
         )
-        order = enumerate(AspectRatioGroupedDataset(entries, self.size))
-        keys = ((name, *batch) for batch in itertools.islice(order, start, None))
-        options: dict[str, Any] = {"num_workers": self.loader.NUM_WORKERS, "collate_fn": list}
 
-        def seeding(batches: Iterator[list[Record]]) -> Iterator[list[Record]]:
+        def with_seeding(batches: Iterator[list[Record]]) -> Iterator[list[Record]]:
             for number, batch in enumerate(batches, start):
                 reseed(self.seed, self.rank, name, number, "model")
                 yield batch
 
-        with workers_ignore_signals(DataLoader(self, None, sampler=keys, **options)) as batches:  # type: ignore[arg-type]
-            yield seeding(batches)
+        with workers_ignore_signals(loader) as batches:
+            yield with_seeding(batches)
 
     def __getitem__(self, key: tuple[str, int, list[dict[str, int]]]) -> list[Record]:
         name, number, entries = key
@@ -72,15 +86,31 @@ class Batches:
         return self.mapper.batch([self.records[entry["index"]] for entry in entries])
 
     def sampler(self, seed: int) -> Iterable[int]:
-        """Detectron2's own choice of sampler gives no way to seed it."""
-        kind, records, loader = (
-            getattr(samplers, self.loader.SAMPLER_TRAIN),
-            self.records,
-            self.loader,
-        )
+        """Build the config's sampler with a seed, which Detectron2's own loader cannot be given."""
+        loader, records = self.loader, self.records
+        kind = getattr(samplers, loader.SAMPLER_TRAIN)
         if kind is samplers.RepeatFactorTrainingSampler:
             factors = kind.repeat_factors_from_category_frequency(records, loader.REPEAT_THRESHOLD)
             return kind(factors, seed=seed)
         if kind is samplers.RandomSubsetTrainingSampler:
             return kind(len(records), loader.RANDOM_SUBSET_RATIO, True, seed, self.seed)
         return kind(len(records), seed=seed)
+
+
+def to_device(batch: list[Record], device: torch.device) -> list[Record]:
+    """Start to copy a batch to a GPU without waiting, as the model's own copies would."""
+    if device.type == "cpu":
+        return batch
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Instances):
+            fields = {name: move(field) for name, field in value.get_fields().items()}
+            return Instances(value.image_size, **fields)
+        if isinstance(value, Boxes):  # Its own `to` takes no `non_blocking`.
+            return Boxes(move(value.tensor))
+        return value.to(device, non_blocking=True)
+
+    return [
+        record | {"image": move(record["image"]), "instances": move(record["instances"])}
+        for record in batch
+    ]

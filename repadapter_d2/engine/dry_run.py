@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Collection
 
+import torch
 from detectron2.data import DatasetCatalog
 from detectron2.utils.events import EventStorage
 
@@ -20,6 +21,7 @@ from ..predict.tiling import starts
 from ..utils.comm import all_gather
 from ..utils.errors import Diverged, UserError
 from ..utils.logs import suppress_logs
+from .memory import out_of_memory_before_training, with_more_positives
 from .trainer import Trainer
 
 #: Keys that start like these are checked before a dry run, so they cannot be why it fails.
@@ -30,14 +32,7 @@ MAX_MEASURING_SECONDS = 30
 
 def measure_speed(plan: Plan, overridden_keys: Collection[str]) -> Timings:
     """Time a few steps and predictions. Return the timings of the slowest rank."""
-    model = plan.cfg.MODEL
-    if model.MASK_ON and list(model.ROI_HEADS.IOU_THRESHOLDS) == [0.5]:
-        # A trained RPN gives more positives, which cost the mask head time. So does a lower IoU.
-        overrides = {
-            "MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.25],
-            "MODEL.ROI_BOX_CASCADE_HEAD.IOUS": (0.25, *model.ROI_BOX_CASCADE_HEAD.IOUS[1:]),
-        }
-        plan = dataclasses.replace(plan, cfg=with_overrides(plan.cfg, overrides))
+    plan = dataclasses.replace(plan, cfg=with_more_positives(plan.cfg))
     steps = 24 if plan.cfg.INPUT.SCALE_JITTER else 12  # Each new input shape is slow once.
     of_each_rank = all_gather(dry_run(plan, overridden_keys, steps))
     return Timings(*map(max, zip(*of_each_rank, strict=True)))
@@ -47,6 +42,8 @@ def dry_run(plan: Plan, overridden_keys: Collection[str], steps: int = 1) -> Tim
     """Run training steps and predictions, and report a bad config value as a UserError."""
     try:
         return run_steps(plan, steps)
+    except torch.OutOfMemoryError as error:
+        raise out_of_memory_before_training(plan.cfg) from error
     except Exception as error:
         if isinstance(error, UserError) and not isinstance(error, Diverged):
             raise
@@ -71,7 +68,8 @@ def run_steps(plan: Plan, steps: int) -> Timings:
     cfg = with_overrides(plan.cfg, {"DATALOADER.NUM_WORKERS": 0, "TEST.PRECISE_BN.NUM_ITER": 1})
     started = time.perf_counter()
     # A copy, since the optimizer would change the checkpoint's momentum in place.
-    trainer = Trainer(dataclasses.replace(plan, cfg=cfg, checkpoint=copy.deepcopy(plan.checkpoint)))
+    trial = dataclasses.replace(plan, cfg=cfg, checkpoint=copy.deepcopy(plan.checkpoint))
+    trainer = Trainer(trial, scale_loss=False)
     setup_seconds = time.perf_counter() - started
     with trainer.data.stream("training") as trainer.batches, EventStorage() as trainer.storage:
         for step in range(steps):
@@ -82,8 +80,11 @@ def run_steps(plan: Plan, steps: int) -> Timings:
     seconds = [value for value, _ in trainer.storage.history("time").values()]
     if cfg.MODEL.DEVICE != "cpu" and plan.cfg.DATALOADER.NUM_WORKERS > 0:
         # Workers will load while the GPU computes. On a CPU they take their time from training.
+        workers = plan.cfg.DATALOADER.NUM_WORKERS
         loading = [value for value, _ in trainer.storage.history("data_time").values()]
-        seconds = [whole - part for whole, part in zip(seconds, loading, strict=True)]
+        seconds = [
+            max(whole - load, load / workers) for whole, load in zip(seconds, loading, strict=True)
+        ]
     # The first steps are slow, while memory is allocated and kernels are chosen.
     step_seconds = statistics.mean(seconds[len(seconds) // 3 :])
     return Timings(step_seconds, time_predictions(trainer, min(steps, 3)), setup_seconds)

@@ -26,6 +26,7 @@ from ..utils.logs import logger
 from ..utils.progress import SECONDS_BETWEEN_LOG_LINES
 from ..utils.signals import STOP_SIGNALS
 from .checkpointing import Checkpointer
+from .trainer import LOG_PERIOD
 
 
 class StopSignalHook(HookBase):
@@ -159,14 +160,15 @@ class CheckpointHook(HookBase):
 class ProgressHook(HookBase):
     """Writes metrics.json and TensorBoard, a log line each minute, and a bar on a terminal."""
 
-    #: Metrics are written every this many steps, and at each checkpoint.
-    PERIOD = 20
+    #: The log says so, once, if more than this fraction of the steps' time is spent on loading.
+    MAX_WAITING_FRACTION = 0.3
 
     def __init__(self, metrics: Path) -> None:
         self.path, self.writers = metrics, [JSONWriter(str(metrics))]
         if importlib.util.find_spec("tensorboard"):
             self.writers.append(TensorboardXWriter(str(metrics.with_name("tensorboard"))))
         self.last_logged = -float("inf")
+        self.has_reported_waiting = False
         self.cleanup = contextlib.ExitStack()
         for writer in self.writers:
             self.cleanup.callback(writer.close)
@@ -191,12 +193,14 @@ class ProgressHook(HookBase):
     def after_step(self) -> None:
         trainer, storage = self.trainer, self.trainer.storage
         step, total = trainer.iter + 1, trainer.max_iter
-        loss = f"loss {storage.history('total_loss').median(self.PERIOD):.3f}"
+        loss = f"loss {storage.history('total_loss').median(LOG_PERIOD):.3f}"
         self.bar.total = total
         self.bar.set_postfix_str(loss, refresh=False)
         self.bar.update()
-        if step % self.PERIOD == 0 or trainer.checkpoint_is_due(step):
+        if step % LOG_PERIOD == 0 or trainer.checkpoint_is_due(step):
             self.write_metrics()
+        if step - trainer.start_iter >= 2 * LOG_PERIOD and step % LOG_PERIOD == 0:
+            self.report_waiting()
         if monotonic() - self.last_logged >= SECONDS_BETWEEN_LOG_LINES and step < total:
             self.last_logged = monotonic()
             seconds = storage.history("time").avg(100)
@@ -204,6 +208,19 @@ class ProgressHook(HookBase):
                 f"step {step}/{total}  {loss}  learning rate {storage.history('lr').latest():.2g}  "
                 f"{seconds:.2f} s/step  ETA {timedelta(seconds=round(seconds * (total - step)))}"
             )
+
+    def report_waiting(self) -> None:
+        """Say once if the latest steps spent much of their time waiting for images."""
+        history = self.trainer.storage.history
+        fraction = history("data_time").avg(LOG_PERIOD) / history("time").avg(LOG_PERIOD)
+        if self.has_reported_waiting or fraction <= self.MAX_WAITING_FRACTION:
+            return
+        self.has_reported_waiting, loader = True, self.trainer.cfg.DATALOADER
+        logger.info(
+            f"Training waits for data for {fraction:.0%} of the time. Raise DATALOADER.NUM_WORKERS "
+            f"(now {loader.NUM_WORKERS}) if cores are free, raise DATALOADER.CACHE_MB (now "
+            f"{loader.CACHE_MB}), or move the images to a faster disk."
+        )
 
     def after_train(self) -> None:
         with report_write_errors(self.path):

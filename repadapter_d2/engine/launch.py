@@ -41,7 +41,8 @@ def launch(
     if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
         if devices * machines > 1:
             raise UserError("torchrun sets the processes: leave out --num-gpus and --num-machines.")
-        with process_group(cuda, int(os.environ["LOCAL_RANK"])):
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+        with process_group(cuda, int(os.environ["LOCAL_RANK"]), local_size):
             job()
     elif devices * machines == 1:
         job()
@@ -55,18 +56,23 @@ def launch(
 
 
 @contextlib.contextmanager
-def process_group(cuda: bool, local_rank: int, **rendezvous: Any) -> Iterator[None]:
+def process_group(
+    cuda: bool, local_rank: int, local_size: int, **rendezvous: Any
+) -> Iterator[None]:
     """Join the distributed process group for the block."""
     if cuda:
         torch.cuda.set_device(local_rank)
     # Ranks wait while the first one checks the data or scores a large set.
     dist.init_process_group("nccl" if cuda else "gloo", timeout=timedelta(hours=2), **rendezvous)
+    # For `comm.get_local_rank`. Detectron2 0.6 has no function to set it: its launcher assigns it.
+    comm._LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(local_size)
     # No `finally`: closing would fail the other ranks first, and their errors would hide the cause.
     yield
     # A gloo thread that frees a tensor while Python exits aborts the process. The threads end only
     # with the last reference to their group, and a discarded DDP and Detectron2's cache hold one.
     gc.collect()
     comm._get_global_gloo_group.cache_clear()
+    comm._LOCAL_PROCESS_GROUP = None
     dist.destroy_process_group()
 
 
@@ -75,9 +81,8 @@ def spawn(
 ) -> None:
     """Start this machine's ranks and wait for them. Raise the first user error that one reports."""
     errors = mp.get_context("spawn").SimpleQueue()
-    threads = max(1, torch.get_num_threads() // devices)
     ranks = mp.spawn(
-        worker, (job, cuda, first_rank, world_size, url, threads, errors), devices, join=False
+        worker, (job, cuda, first_rank, world_size, url, devices, errors), devices, join=False
     )
 
     received = []
@@ -114,15 +119,15 @@ def worker(
     first_rank: int,
     world_size: int,
     url: str,
-    threads: int,
+    devices: int,
     errors: Any,
 ) -> None:
     """Run `job` as one rank. Errors that need no traceback go to the `errors` queue."""
-    torch.set_num_threads(threads)
+    torch.set_num_threads(max(1, torch.get_num_threads() // devices))
     # Or loader workers would be spawned like this rank: slowly, and without our logging set-up.
     mp.set_start_method(None, force=True)
     rendezvous = {"init_method": url, "rank": first_rank + index, "world_size": world_size}
-    with process_group(cuda, index, **rendezvous), console_log():
+    with process_group(cuda, index, devices, **rendezvous), console_log():
         try:
             job()
         except (UserError, Interrupted, OSError) as error:

@@ -31,6 +31,8 @@ class Muon(torch.optim.AdamW):
                 state["step"] += 1
                 average = state["exp_avg"].lerp_(kernel.grad, 1 - MOMENTUM)
                 nesterov = kernel.grad.lerp(average, MOMENTUM)
+                if self.precision == torch.float16:  # Gradients can be outside of its range.
+                    nesterov /= nesterov.norm().clamp(min=1e-30)
                 update = orthogonalised(nesterov.flatten(1).to(self.precision))
                 # This makes its RMS about 0.2, like AdamW's, so that they share a learning rate.
                 step_size = group["lr"] * 0.2 * max(update.shape) ** 0.5
@@ -44,7 +46,7 @@ def orthogonalised(x: Tensor) -> Tensor:
     """Return the matrix with its singular values moved close to 1, by five Newton-Schulz steps."""
     if x.shape[0] > x.shape[1]:
         return orthogonalised(x.T).T
-    x = x / x.norm().clamp(min=1e-12)
+    x = x / x.norm().clamp(min=max(1e-12, torch.finfo(x.dtype).tiny))
     for _ in range(5):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -38,13 +38,18 @@ def autocast_dtype(cfg: CfgNode) -> torch.dtype | None:
 
 
 class Solver:
-    """Turns a model's losses into an update of its parameters."""
+    """Turns a model's losses into an update of its parameters.
 
-    def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
+    In float16 the loss scaler skips the first updates. A dry run, which must try the optimizer,
+    turns it off with `scale_loss`.
+    """
+
+    def __init__(self, cfg: CfgNode, model: nn.Module, scale_loss: bool = True) -> None:
         self.method, self.resnet = build_method(cfg), find_resnet(model)[1]
         self.device_type = torch.device(cfg.MODEL.DEVICE).type
         self.dtype = autocast_dtype(cfg)
-        self.scaler = torch.amp.GradScaler(self.device_type, enabled=self.dtype == torch.float16)
+        scale_loss = scale_loss and self.dtype == torch.float16
+        self.scaler = torch.amp.GradScaler(self.device_type, enabled=scale_loss)
         self.optimizer = self._build_optimizer(cfg.SOLVER, model)
         self.parts = cfg.SOLVER.ACCUMULATE
         self.clipping = cfg.SOLVER.CLIP_GRADIENTS
@@ -87,9 +92,8 @@ class Solver:
             )
         if solver.OPTIMIZER == "AdamW":
             return torch.optim.AdamW(groups, **speed)
-        if solver.OPTIMIZER == "Muon":  # float16 has too little range for it.
-            precision = torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float32
-            return Muon(groups, precision, **speed)
+        if solver.OPTIMIZER == "Muon":
+            return Muon(groups, self.dtype or torch.float32, **speed)
         raise UserError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; choose SGD, AdamW or Muon.")
 
     @property

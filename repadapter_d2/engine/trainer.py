@@ -1,6 +1,7 @@
 """The training loop."""
 
 import itertools
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -13,18 +14,21 @@ from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules
 from torch.nn.parallel import DistributedDataParallel
 
-from ..data.batches import Batches
+from ..data.batches import Batches, to_device
 from ..evaluation.plots import pretrained_scales
 from ..modeling.detector import build_detector
 from ..planner.plan import Plan
 from ..pretrained.loading import load_weights
 from ..runs.checkpoint import Checkpoint
 from ..runs.recalibration import recalibrate_at_step
-from ..utils.comm import gather
+from ..utils.comm import any_rank, gather
 from ..utils.errors import Diverged
 from ..utils.logs import logger
 from ..utils.seeds import reseed
 from .solver import Solver
+
+#: Metrics are read from the device, and written, every this many steps and at each checkpoint.
+LOG_PERIOD = 20
 
 
 class Trainer(TrainerBase):
@@ -35,12 +39,12 @@ class Trainer(TrainerBase):
 
     batches: Iterator[list[dict]]
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, scale_loss: bool = True) -> None:
         super().__init__()
         cfg, resumed = plan.cfg, plan.checkpoint
         self.cfg, self.data = cfg, Batches(cfg, plan.augmentations)
         self.model = self.parallel = build_starting_model(plan, self.data)
-        self.solver = Solver(cfg, self.model)
+        self.solver = Solver(cfg, self.model, scale_loss)
         self.optimizer = self.solver.optimizer
         self.iter = self.start_iter = resumed.step if resumed else 0
         self.max_iter = cfg.SOLVER.MAX_ITER
@@ -48,6 +52,8 @@ class Trainer(TrainerBase):
         self.scales = resumed.pretrained_scales if resumed else pretrained_scales(self.model)
         #: The stop signal that this rank has received, and whether any rank has had one.
         self.signal_received, self.stopping = 0, False
+        #: Each iteration and its losses, while they are still on the device.
+        self.unread_losses: list[tuple[int, dict[str, torch.Tensor]]] = []
         if comm.get_world_size() > 1:
             ids = [torch.cuda.current_device()] if self.model.device.type == "cuda" else None
             self.parallel = DistributedDataParallel(self.model, ids, broadcast_buffers=False)
@@ -89,28 +95,42 @@ class Trainer(TrainerBase):
         batch = next(self.batches)
         data_time = time.perf_counter() - start
         try:
-            losses = self.solver.backward(self.parallel, batch)
+            losses = self.solver.backward(self.parallel, to_device(batch, self.model.device))
         except FloatingPointError as error:  # The RPN's own check
-            raise self.divergence_error() from error
+            raise self.divergence_error(self.iter) from error
 
-        # One exchange a step: the losses, and whether any rank was told to stop.
-        shared = torch.stack([loss.detach().float() for loss in losses.values()])
-        shared = torch.cat(
-            [shared / comm.get_world_size(), shared.new_tensor([self.signal_received])]
-        )
-        if comm.get_world_size() > 1:
-            dist.all_reduce(shared)
-        *values, signals = shared.tolist()
-        if not shared.isfinite().all():
-            raise self.divergence_error()
-        self.stopping = bool(signals)
+        self.unread_losses.append((self.iter, losses))
+        self.stopping = any_rank(bool(self.signal_received))
+        step = self.iter + 1
+        # Reading a value makes the host wait for a GPU, so there it is done only for the log.
+        is_logged = self.iter == self.start_iter or step % LOG_PERIOD == 0
+        if (
+            self.cfg.MODEL.DEVICE == "cpu"
+            or is_logged
+            or self.stopping
+            or self.checkpoint_is_due(step)
+        ):
+            self.read_losses()
 
         self.storage.put_scalar("lr", self.solver.learning_rate, smoothing_hint=False)
         self.solver.update(self.iter)
-        if self.iter + 1 < self.max_iter:
+        if step < self.max_iter:
             self.solver.scheduler.step()
-        self.storage.put_scalars(**dict(zip(losses, values, strict=True)), total_loss=sum(values))
         self.storage.put_scalars(time=time.perf_counter() - start, data_time=data_time)
+
+    def read_losses(self) -> None:
+        """Store the losses since the last call, averaged over the ranks. Raise if any diverged."""
+        unread, self.unread_losses = self.unread_losses, []
+        table = torch.stack([torch.stack(list(losses.values())) for _, losses in unread]).float()
+        if comm.get_world_size() > 1:
+            table /= comm.get_world_size()
+            dist.all_reduce(table)
+        for (iteration, losses), values in zip(unread, table.tolist(), strict=True):
+            if not math.isfinite(sum(values)):
+                raise self.divergence_error(iteration)
+            self.storage.iter = iteration
+            named = dict(zip(losses, values, strict=True))
+            self.storage.put_scalars(**named, total_loss=sum(values))
 
     def checkpoint(self, step: int, calibrate: bool) -> Checkpoint:
         """Return the run's state after `step` steps. Every rank must call this."""
@@ -118,8 +138,8 @@ class Trainer(TrainerBase):
             with self.solver.autocast():
                 recalibrate_at_step(step, self.model, self.data, self.cfg.TEST.PRECISE_BN)
         state = self.model.state_dict()
-        if not all(tensor.isfinite().all() for tensor in state.values()):
-            raise self.divergence_error()
+        if not torch.stack([tensor.isfinite().all() for tensor in state.values()]).all():
+            raise self.divergence_error(self.iter)
         statistics = {key: tensor.cpu() for key, tensor in state.items() if ".running_" in key}
         unpooled = not calibrate and comm.get_world_size() > 1
         return Checkpoint(
@@ -139,10 +159,10 @@ class Trainer(TrainerBase):
     def seconds(self) -> float:
         return time.monotonic() - self.started
 
-    def divergence_error(self) -> Diverged:
+    def divergence_error(self, iteration: int) -> Diverged:
         solver = self.cfg.SOLVER
         return Diverged(
-            f"Training diverged at step {self.iter + 1}, at a learning rate of "
+            f"Training diverged at step {iteration + 1}, at a learning rate of "
             f"{self.solver.learning_rate:.3g}. No checkpoint holds the broken weights. Try "
             f"SOLVER.BASE_LR {solver.BASE_LR / 4:.3g}, more SOLVER.WARMUP_ITERS (now "
             f"{solver.WARMUP_ITERS}) or SOLVER.CLIP_GRADIENTS.ENABLED True, with --resume or a new "

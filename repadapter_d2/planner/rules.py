@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
+from detectron2.data import MetadataCatalog
 from detectron2.utils import comm
 
 from ..config.dependent_keys import SIZE_KEYS, follow_length, largest_size
@@ -116,7 +117,8 @@ class Rules:
             self.copy_keys(load_config(GPU_CONFIG), ("MODEL.", "SOLVER."))
             follow_length(cfg, self.overridden_keys, minutes)
             self.reasons["Model"] = "ResNet-50 with full heads, for a GPU"
-        batch_size = 2 * comm.get_world_size() * cfg.SOLVER.ACCUMULATE
+        # SOLVER.ACCUMULATE splits the batch to save memory, so it enlarges it only if it must.
+        batch_size = max(2, cfg.SOLVER.ACCUMULATE) * comm.get_world_size()
         self.set_defaults({"SOLVER.IMS_PER_BATCH": batch_size})
 
     def follow_weights(self, weights: Weights, saved: CfgNode | None) -> None:
@@ -213,10 +215,14 @@ class Rules:
         classes = self.cfg.DATASETS.CLASSES
         if self.cfg.INPUT.RANDOM_FLIP == "none":
             return
+        metadata = MetadataCatalog.get(self.cfg.DATASETS.TRAIN[0])
         pairs = enumerate(mirrored_classes(classes))
         swaps = [f"{classes[one]!r} with {classes[other]!r}" for one, other in pairs if one < other]
         if names := unmirrorable_classes(classes):
             reason = f"none, as {names[0]!r} is no longer itself in a mirror"
+            self.set_defaults({"INPUT.RANDOM_FLIP": "none"}, "Flip", reason)
+        elif self.cfg.MODEL.KEYPOINT_ON and not metadata.get("keypoint_flip_map"):
+            reason = "none, as the keypoints' names do not say which are left and which right"
             self.set_defaults({"INPUT.RANDOM_FLIP": "none"}, "Flip", reason)
         elif swaps:
             self.reasons["Flip"] = f"a mirrored image swaps {', '.join(swaps)}"

@@ -110,8 +110,8 @@ class TimeBudget:
     ) -> None:
         self.cfg, self.started, self.measure = cfg, started, measure
         self.minutes, self.uses_all_time = minutes or DEFAULT_MINUTES, minutes is not None
-        #: By image size and scale jitter, which are all that changes between measurements.
-        self.measured: dict[tuple[int, float], Timings] = {}
+        #: By image size, scale jitter and batch size: all that changes between measurements.
+        self.measured: dict[tuple[int, float, int], Timings] = {}
 
     def seconds_left(self) -> float:
         """Return the time for training. Downloads and checks take at most half of it away."""
@@ -120,7 +120,8 @@ class TimeBudget:
 
     def timings(self) -> Timings:
         """Return the speed of the config as it stands, and measure it if that is not yet known."""
-        key = largest_size(self.cfg.INPUT.MIN_SIZE_TRAIN), self.cfg.INPUT.SCALE_JITTER
+        keys = self.cfg.INPUT
+        key = largest_size(keys.MIN_SIZE_TRAIN), keys.SCALE_JITTER, self.cfg.SOLVER.IMS_PER_BATCH
         if key not in self.measured:
             self.measured[key] = self.measure(with_overrides(self.cfg, {"SOLVER.MAX_ITER": 10**6}))
         return self.measured[key]
@@ -129,7 +130,7 @@ class TimeBudget:
         """Estimate how many steps fit at a short side of `size`, from the first measurement."""
         if not self.measured:
             self.timings()
-        (measured_size, _), timings = next(iter(self.measured.items()))
+        (measured_size, *_), timings = next(iter(self.measured.items()))
         # Much of a step does not grow with the number of pixels, so its time follows the side.
         step_seconds = timings.step * (size / measured_size if measured_size else 1)
         return 0.9 * self.seconds_left() / step_seconds

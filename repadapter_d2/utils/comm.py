@@ -22,3 +22,8 @@ def gather(value: Any) -> list[Any]:
 def from_main_rank(value: Any) -> Any:
     """Return the main rank's value, on every rank."""
     return all_gather(value)[0]
+
+
+def any_rank(flag: bool) -> bool:
+    """Return whether any rank's flag is set. The exchange is between hosts, so no GPU waits."""
+    return any(comm.all_gather(flag))

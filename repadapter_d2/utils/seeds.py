@@ -24,7 +24,7 @@ def reseed(*parts: object) -> None:
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():  # False in a forked worker.
-        torch.cuda.manual_seed(seed)
+        torch.cuda.manual_seed_all(seed)
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def preserve_global_state() -> Iterator[None]:
 
     Inside the block, gradients are enabled and subnormal numbers are flushed to zero.
     """
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_available() else []
     with _ONE_THREAD_AT_A_TIME, contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.enable_grad())

@@ -15,6 +15,7 @@ from ..threads import assert_ended, threads
 
 def job():
     started.update(threads() - others)
+    assert (comm.get_local_rank(), comm.get_local_size()) == (comm.get_rank(), 2)
     torch.manual_seed(0)
     x = (torch.randn(4, 64, 8, 8) + 30).bfloat16()
     normalised = Float32SyncBatchNorm(64, stats_mode="N")(x)
