@@ -13,7 +13,7 @@ NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
 
 def conv_settings(conv: nn.Conv2d) -> dict[str, Any]:
-    """The arguments that build a convolution like `conv`, without a bias."""
+    """Return the arguments that build a convolution like `conv`, without a bias."""
     names = "in_channels out_channels kernel_size stride padding dilation groups padding_mode"
     settings = {name: getattr(conv, name) for name in names.split()}
     return {**settings, "bias": False, "device": conv.weight.device, "dtype": conv.weight.dtype}
@@ -86,22 +86,22 @@ class RepAdapterConv2d(ConvNorm):
 
     @property
     def folds(self) -> bool:
-        """Whether the block now runs as its merged convolution."""
+        """Return whether the block now runs as its merged convolution."""
         return self.fuse and not any(map(uses_batch_statistics, (self.norm, self.tuned.norm)))
 
     def two_branches(self, x: Tensor) -> Tensor:
-        """Equation 4 as written: the reference for every other path."""
+        """Compute equation 4 as written: the reference for every other path."""
         return super().forward(x) + self.tuned(x)
 
     def merged(self, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
-        """The kernel and bias of the block under its running statistics (equations 5 to 7)."""
+        """Return the block's kernel and bias under its running statistics (equations 5 to 7)."""
         delta, frozen_shift = stored_affine(self.norm, dtype)
         zeta, tuned_shift = stored_affine(self.tuned.norm, dtype)
         kernel = weighted_sum(self.weight, delta, self.tuned.weight, zeta)
         return kernel, frozen_shift + tuned_shift
 
     def merged_state(self) -> dict[str, Tensor]:
-        """The same in float64, as a plain layer's tensors. Its BN only adds the bias."""
+        """Return the merged block as a plain layer's tensors, in float64. Its BN adds the bias."""
         kernel, bias = self.merged()
         ones = torch.ones_like(bias)
         norm = (ones, bias, torch.zeros_like(bias), ones - self.norm.eps)
@@ -142,7 +142,7 @@ def uses_batch_statistics(norm: nn.Module) -> bool:
 
 
 def waits_on_launches(x: Tensor) -> bool:
-    """At two images an accelerator waits on the count of operators, and a CPU on their work."""
+    """Return whether the number of operators limits this device, as on a GPU, not their work."""
     return not x.is_cpu
 
 

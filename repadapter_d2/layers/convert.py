@@ -119,7 +119,7 @@ def swap(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
 
 
 def find_pairs(model: nn.Module) -> list[tuple[str, str]]:
-    """Each convolution whose output goes to one BN and nowhere else, both being used once."""
+    """Find each convolution whose output goes to one BN and nowhere else, both used once."""
     modules = dict(model.named_modules())
     if not any(isinstance(module, nn.BatchNorm2d) for module in modules.values()):
         return []

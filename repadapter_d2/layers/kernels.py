@@ -10,12 +10,12 @@ from .norms import convolution_dtype, joined
 
 
 def weighted_sum(frozen: Tensor, delta: Tensor, tuned: Tensor, zeta: Tensor) -> Tensor:
-    """diag(δ) w0 + diag(ζ) w."""
+    """Return diag(δ) w0 + diag(ζ) w."""
     return torch.addcmul(frozen * delta.view(-1, 1, 1, 1), tuned, zeta.view(-1, 1, 1, 1))
 
 
 def fold_together(blocks: list[Any]) -> dict[Any, tuple[Tensor, Tensor]]:
-    """Each block's `merged()`, in a few operators for each shape of filter, not for each block."""
+    """Return each block's `merged()`, in a few operators for each shape of filter."""
     alike = defaultdict(list)
     for block in blocks:
         alike[block.weight.shape[1:]].append(block)

@@ -16,12 +16,12 @@ from .norms import at_least_float32, batch_affine
 
 
 def pixel_rows(x: Tensor) -> Tensor:
-    """(N, C, H, W) as (NHW, C). A view when x is channels_last."""
+    """Reshape (N, C, H, W) to (NHW, C). A view when x is channels_last."""
     return x.permute(0, 2, 3, 1).reshape(-1, x.shape[1])
 
 
 def moments_pay(block: Any, x: Tensor) -> bool:
-    """Whether the covariance, 2PI² + 4OI² products, costs less than a second branch, 2PIO."""
+    """Return whether the covariance, 2PI² + 4OI² products, costs less than a branch's 2PIO."""
     if block.kernel_size != (1, 1) or block.padding != (0, 0) or block.groups != 1:
         return False
     inputs, outputs = block.in_channels, block.out_channels
@@ -30,7 +30,7 @@ def moments_pay(block: Any, x: Tensor) -> bool:
 
 
 def from_input_moments(block: Any, x: Tensor) -> Tensor:
-    """Each branch's statistics follow from the input's, so neither branch's output is needed."""
+    """Run the block as one convolution, with each branch's statistics taken from the input's."""
     device = x.device.type
     if torch.is_autocast_enabled(device):
         x = x.to(torch.get_autocast_dtype(device))

@@ -40,7 +40,7 @@ class SumOverRanks(torch.autograd.Function):
 
 
 def is_synced(norm: nn.Module) -> bool:
-    """Whether this layer's next batch statistics involve other ranks."""
+    """Return whether this layer's next batch statistics involve other ranks."""
     several_ranks = dist.is_initialized() and dist.get_world_size() > 1
     return isinstance(norm, SyncedBatchNorm2d) and norm.training and several_ranks
 
@@ -50,25 +50,25 @@ def at_least_float32(x: Tensor) -> Tensor:
 
 
 def convolution_dtype(x: Tensor) -> torch.dtype:
-    """The type in which a convolution would take `x`, given autocast."""
+    """Return the type in which a convolution would take `x`, given autocast."""
     device = x.device.type
     casts = not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if casts else x.dtype
 
 
 def joined(norms: list[Any], name: str) -> Tensor:
-    """One tensor of each layer, end to end."""
+    """Concatenate one named tensor of each layer."""
     return torch.cat([getattr(norm, name) for norm in norms])
 
 
 def stored_affine(norm: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The scale and shift that a layer applies with its running statistics (equation 5)."""
+    """Return the scale and shift that a layer's running statistics give (equation 5)."""
     scale = norm.weight.to(dtype) * (norm.running_var.to(dtype) + norm.eps).rsqrt()
     return scale, norm.bias.to(dtype) - norm.running_mean.to(dtype) * scale
 
 
 def batch_affine(norms: list[Any], mean: Tensor, var: Tensor, pixels: int) -> tuple[Tensor, Tensor]:
-    """The scale and shift of layers whose inputs, end to end, have these moments on this rank.
+    """Return the scale and shift of layers, given their inputs' concatenated moments.
 
     Updates the running statistics, as calling the layers would.
     """
@@ -90,7 +90,7 @@ def normalise_synced(norms: list[Any], x: Tensor) -> Tensor:
 
 
 def pool_moments(mean: Tensor, var: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Mean, biased variance and count over all ranks, differentiably."""
+    """Return the mean, biased variance and count over all ranks, differentiably."""
     # In float64, because the variance is a difference of squares.
     wide = mean.double()
     sums = SumOverRanks.apply(

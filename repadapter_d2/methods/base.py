@@ -29,7 +29,7 @@ class KernelConv2d(ConvNorm):
         return self.weight.to(dtype)
 
     def starting_state(self, pretrained: Tensor) -> dict[str, Tensor]:
-        """The added tensors that make `pretrained` the kernel."""
+        """Return the added tensors that make `pretrained` the kernel."""
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
@@ -69,16 +69,16 @@ class Method:
         """
 
     def penalties(self, resnet: ResNet) -> dict[str, Tensor]:
-        """Named losses to add to those of the latest forward pass."""
+        """Return named losses to add to those of the latest forward pass."""
         return {}
 
     def resting(self, resnet: ResNet, step: int) -> list[nn.Parameter]:
-        """Trainable parameters that this step must leave as they are."""
+        """Return the trainable parameters that this step must leave as they are."""
         return []
 
     @torch.no_grad()
     def merge(self, resnet: ResNet) -> dict[str, Tensor]:
-        """The state dict of a stock FrozenBN ResNet with the same function, in float64.
+        """Return the state dict of a stock FrozenBN ResNet with the same function, in float64.
 
         Raises `CannotMerge` if there is none.
         """
@@ -89,7 +89,7 @@ class Method:
         }
 
     def merge_layer(self, layer: Any) -> dict[str, Tensor]:
-        """One layer's `weight` and `norm.*`."""
+        """Return one layer's merged `weight` and `norm.*`."""
         norm = {f"norm.{name}": getattr(layer.norm, name) for name in NORM_TENSORS}
         kernel = layer.kernel(torch.float64) if isinstance(layer, KernelConv2d) else layer.weight
         return {"weight": kernel, **norm}
@@ -109,7 +109,7 @@ def build_method(cfg: CfgNode) -> Method:
 
 
 def conv_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each conv + BN by its stock name, without descending into adapted ones."""
+    """Yield each conv + BN by its stock name, without descending into adapted ones."""
     for name, child in module.named_children():
         if isinstance(child, nn.Conv2d):
             yield prefix + name, child
@@ -118,7 +118,7 @@ def conv_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]
 
 
 def replace_layers(resnet: ResNet, replacement: Callable[[Any], nn.Module]) -> None:
-    """Swap each conv + BN that FREEZE_AT left trainable."""
+    """Replace each conv + BN that FREEZE_AT left trainable."""
     for name, layer in list(conv_layers(resnet)):
         if layer.weight.requires_grad:
             resnet.set_submodule(name, replacement(layer))

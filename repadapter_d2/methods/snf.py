@@ -57,7 +57,7 @@ class Planar(nn.Module):
         self.b = nn.Parameter(torch.zeros(1))
 
     def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and each pixel's log-determinant."""
+        """Return the output, and each pixel's log-determinant."""
         # The layer is invertible while wᵀu > -1. ELU holds it there, and leaves u = 0 alone.
         raw = (self.w * self.u).sum()
         slope = F.elu(raw, alpha=0.99)
@@ -88,7 +88,7 @@ class SNF(Method, name="snf"):
 
     @torch.no_grad()
     def merge(self, resnet: ResNet) -> dict[str, Tensor]:
-        """Positive scales commute with ReLU, so a block may work on rescaled activations.
+        """Fold the flows into the layers, which works since positive scales commute with ReLU.
 
         Walking a stage backwards, `scale` is what the merged block's output is multiplied by.
         """

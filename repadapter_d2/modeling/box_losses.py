@@ -24,18 +24,22 @@ class QualityOutputLayers(FastRCNNOutputLayers):
         scores, deltas = (each.float() for each in predictions)
         losses = super().losses((scores, deltas), proposals)
         classes = torch.cat([each.gt_classes for each in proposals])
-        (rows,) = torch.where(classes < self.num_classes)
-        # An image with no objects has no gt_boxes, and no rows here.
-        start = torch.cat([each.proposal_boxes.tensor for each in proposals])[rows]
-        truth = [each.get_fields().get("gt_boxes", each.proposal_boxes) for each in proposals]
-        true = torch.cat([boxes.tensor for boxes in truth])[rows]
+        (positives,) = torch.where(classes < self.num_classes)
+        # An image with no objects has no gt_boxes, and no positives here.
+        proposal_boxes = torch.cat([each.proposal_boxes.tensor for each in proposals])[positives]
+        per_image = [each.get_fields().get("gt_boxes", each.proposal_boxes) for each in proposals]
+        gt_boxes = torch.cat([boxes.tensor for boxes in per_image])[positives]
         by_class = deltas.unflatten(1, (-1, 4)).expand(-1, self.num_classes, 4)
-        refined = self.box2box_transform.apply_deltas(by_class[rows, classes[rows]], start)
+        refined = self.box2box_transform.apply_deltas(
+            by_class[positives, classes[positives]], proposal_boxes
+        )
         if self.giou_weight:
-            losses["loss_giou"] = self.giou_weight * giou_loss(refined, true, "sum") / len(classes)
+            losses["loss_giou"] = (
+                self.giou_weight * giou_loss(refined, gt_boxes, "sum") / len(classes)
+            )
         if self.iou_target:
             targets = torch.zeros_like(scores)
-            targets[rows, classes[rows]] = box_iou(refined.detach(), true).diagonal()
+            targets[positives, classes[positives]] = box_iou(refined.detach(), gt_boxes).diagonal()
             targets[:, -1] = 1 - targets.sum(1)
             losses["loss_cls"] = F.cross_entropy(scores, targets)
         return losses

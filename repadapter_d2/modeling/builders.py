@@ -84,7 +84,7 @@ def _adapt(resnet: ResNet, cfg: CfgNode) -> None:
 
 
 def memory_format(cfg: CfgNode) -> torch.memory_format:
-    """channels_last, but for float32 on a GPU, where it is no sure gain over the stock layout."""
+    """Return channels_last, except for float32 on a GPU, where it may not be faster."""
     pays = cfg.MODEL.DEVICE == "cpu" or cfg.SOLVER.AMP.ENABLED
     return torch.channels_last if pays else torch.contiguous_format
 
@@ -118,7 +118,7 @@ def check_resnet(cfg: CfgNode) -> None:
 
 
 def find_resnet(model: torch.nn.Module) -> tuple[str, ResNet]:
-    """The ResNet inside a detector or backbone, and its path there."""
+    """Return the name and the module of the ResNet inside a detector or backbone."""
     found = [(name, part) for name, part in model.named_modules() if isinstance(part, ResNet)]
     if len(found) != 1:
         raise UserError(f"The model must hold one of Detectron2's ResNets, not {len(found)}.")

@@ -24,14 +24,14 @@ from .sparse_conv import SparseGradientConv
 
 
 class Float32SyncBatchNorm(NaiveSyncBatchNorm):
-    """Detectron2's layer takes E[x²] − E[x]² in bfloat16 if given that, and can get below zero."""
+    """Detectron2's SyncBN in float32. In bfloat16 its variance, E[x²] − E[x]², can be negative."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return super().forward(at_least_float32(x)).to(x.dtype)
 
 
 class SmallMapGroupNorm(torch.nn.GroupNorm):
-    """In channels_last, PyTorch's CPU kernel vectorises a small map over a group's few channels."""
+    """GroupNorm in the stock memory layout, which on a CPU is far faster for small maps."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return super().forward(x.contiguous()).contiguous(memory_format=torch.channels_last)
@@ -51,6 +51,7 @@ def resolve_device(device: str | torch.device | None) -> str:
 
 
 def build_detector(cfg: CfgNode) -> Any:
+    """Build Detectron2's model, with our losses and faster layers in place of some of its own."""
     model = build_model(cfg)
     keep_state_dict_unmerged(model)
     if cfg.MODEL.RPN.ANCHORS_PER_OBJECT and type(getattr(model, "proposal_generator", None)) is RPN:
@@ -80,7 +81,7 @@ def build_detector(cfg: CfgNode) -> Any:
 
 
 def backbone_input(model: Any, images: list[torch.Tensor]) -> torch.Tensor:
-    """Normalised and padded. Only some of Detectron2's models have a method for that."""
+    """Normalise and pad images into a batch. Only some of Detectron2's models can do so."""
     normalised = [(x.to(model.device) - model.pixel_mean) / model.pixel_std for x in images]
     return ImageList.from_tensors(normalised, model.backbone.size_divisibility).tensor
 
@@ -90,7 +91,7 @@ def trainable_parameters(module: torch.nn.Module) -> int:
 
 
 def describe(model: Any, cfg: CfgNode) -> str:
-    """What was adapted, what is frozen and how much trains."""
+    """Return a log line: which layers are adapted or frozen, and how many parameters train."""
     resnet = find_resnet(model)[1]
     layers = [layer for _, layer in conv_layers(resnet)]
     frozen = sum(not trainable_parameters(layer) for layer in layers)

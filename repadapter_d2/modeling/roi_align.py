@@ -20,7 +20,7 @@ class ROIAlign(nn.Module):
         self.cpu_kernel = cpu_kernel
 
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
-        """(N, C, H, W) and (R, 5) rows of image index, x0, y0, x1, y1 give (R, C, size, size)."""
+        """Pool (N, C, H, W) in R rows of image index, x0, y0, x1, y1, to (R, C, size, size)."""
         if not len(rois):
             return features[:0, :, :1, :1].expand(-1, -1, self.size, self.size)
         wide = at_least_float32(features)
@@ -35,7 +35,7 @@ def roi_align_aligned(x: Tensor, rois: Tensor, size: int, scale: float, ratio: i
 
 
 def weighted_rows(x: Tensor, rois: Tensor, size: int, scale: float, ratio: int) -> Tensor:
-    """Each bin as a weighted sum of pixels' channel vectors, which `embedding_bag` vectorises.
+    """Compute each bin as a weighted sum of pixels' channel vectors, with `embedding_bag`.
 
     torchvision's CPU kernel walks one channel at a time, on one thread.
     """
@@ -63,7 +63,7 @@ def weighted_rows(x: Tensor, rois: Tensor, size: int, scale: float, ratio: int) 
 
 
 def taps(start: Tensor, step: Tensor, size: int, samples: int, limit: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, the pixels that each bin reads and their weights: (R, size, 2 samples)."""
+    """Return the pixels that each bin reads along one axis, and their weights."""
     within = (torch.arange(samples, dtype=start.dtype) + 0.5) / samples
     at = start[:, None, None] + step[:, None, None] * (torch.arange(size)[:, None] + within)
     weight = ((at >= -1) & (at <= limit)).to(at.dtype) / samples

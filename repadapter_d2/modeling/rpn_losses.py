@@ -10,8 +10,8 @@ from fvcore.nn import giou_loss
 from torch import Tensor
 from torchvision.ops import box_iou, distance_box_iou_loss
 
-#: On each level, an object chooses among the anchors of this many places around its centre.
-PLACES = 9
+#: On each level, an object chooses among the anchors of this many locations around its centre.
+NEAREST_LOCATIONS = 9
 
 
 class QualityRPN(RPN):
@@ -29,29 +29,37 @@ class QualityRPN(RPN):
 
     @torch.no_grad()
     def label_and_sample_anchors(
-        self, anchors: list[Boxes], truth: list[Instances]
+        self, anchors: list[Boxes], gt_instances: list[Instances]
     ) -> tuple[Tensor, Tensor]:
-        """The anchors that learn an object, counted through the batch, and each one's box."""
-        every, true = Boxes.cat(anchors).tensor, Boxes.cat([each.gt_boxes for each in truth])
-        near = self.anchors_near(true.get_centers(), anchors)
-        misfit = distance_box_iou_loss(*torch.broadcast_tensors(every[near], true.tensor[:, None]))
-        misfit, best = misfit.topk(min(self.anchors_per_object, near.shape[1]), largest=False)
-        starts = [near.new_full([len(each), 1], i * len(every)) for i, each in enumerate(truth)]
-        rows = near.gather(1, best) + torch.cat(starts)
+        """Return the positive anchors' indices over the whole batch, and each one's target box."""
+        all_anchors, gt_boxes = (
+            Boxes.cat(anchors).tensor,
+            Boxes.cat([each.gt_boxes for each in gt_instances]),
+        )
+        near = self.anchors_near(gt_boxes.get_centers(), anchors)
+        cost = distance_box_iou_loss(
+            *torch.broadcast_tensors(all_anchors[near], gt_boxes.tensor[:, None])
+        )
+        cost, best = cost.topk(min(self.anchors_per_object, near.shape[1]), largest=False)
+        starts = [
+            near.new_full([len(each), 1], i * len(all_anchors))
+            for i, each in enumerate(gt_instances)
+        ]
+        positives = near.gather(1, best) + torch.cat(starts)
         # An anchor that several objects choose goes to the one that it fits best.
-        least = misfit.new_full([len(truth) * len(every)], torch.inf)
-        least.scatter_reduce_(0, rows.flatten(), misfit.flatten(), "amin")
-        owner, rank = torch.where(misfit == least[rows])
-        return rows[owner, rank], true.tensor[owner]
+        lowest_cost = cost.new_full([len(gt_instances) * len(all_anchors)], torch.inf)
+        lowest_cost.scatter_reduce_(0, positives.flatten(), cost.flatten(), "amin")
+        owner, rank = torch.where(cost == lowest_cost[positives])
+        return positives[owner, rank], gt_boxes.tensor[owner]
 
     def anchors_near(self, centres: Tensor, anchors: list[Boxes]) -> Tensor:
-        """For each centre, a row of indices into all levels' anchors."""
+        """Return for each centre the indices of the anchors near it, on all levels."""
         near, start = [], 0
         for level, shapes in zip(anchors, self.anchor_generator.num_anchors, strict=True):
-            places = level[::shapes].get_centers()
-            distances = torch.cdist(centres, places)
-            nearest = distances.topk(min(PLACES, len(places)), largest=False).indices
-            each_shape = nearest[..., None] * shapes + torch.arange(shapes, device=places.device)
+            locations = level[::shapes].get_centers()
+            distances = torch.cdist(centres, locations)
+            nearest = distances.topk(min(NEAREST_LOCATIONS, len(locations)), largest=False).indices
+            each_shape = nearest[..., None] * shapes + torch.arange(shapes, device=locations.device)
             near.append(start + each_shape.flatten(1))
             start += len(level)
         return torch.cat(near, 1)
@@ -60,23 +68,27 @@ class QualityRPN(RPN):
         self,
         anchors: list[Boxes],
         logits: list[Tensor],
-        rows: Tensor,
+        positives: Tensor,
         deltas: list[Tensor],
-        true: Tensor,
+        gt_boxes: Tensor,
     ) -> dict[str, Tensor]:
-        every, scores = Boxes.cat(anchors).tensor, torch.cat(logits, 1).flatten().float()
-        steps = torch.cat(deltas, 1).flatten(0, 1)[rows]
-        boxes = self.box2box_transform.apply_deltas(steps, every[rows % len(every)])
+        all_anchors, scores = Boxes.cat(anchors).tensor, torch.cat(logits, 1).flatten().float()
+        positive_deltas = torch.cat(deltas, 1).flatten(0, 1)[positives]
+        boxes = self.box2box_transform.apply_deltas(
+            positive_deltas, all_anchors[positives % len(all_anchors)]
+        )
         # Only the background that scores highest, which keeps the gradient sparse.
-        hardest = min(self.batch_size_per_image * len(logits[0]), len(scores) - len(rows))
-        others = scores.detach().index_fill(0, rows, -torch.inf).topk(max(hardest, 0)).indices
-        scores = scores[torch.cat([rows, others])]
-        targets = F.pad(box_iou(boxes.detach(), true).diagonal(), (0, len(others)))
+        hardest = min(self.batch_size_per_image * len(logits[0]), len(scores) - len(positives))
+        negatives = (
+            scores.detach().index_fill(0, positives, -torch.inf).topk(max(hardest, 0)).indices
+        )
+        scores = scores[torch.cat([positives, negatives])]
+        targets = F.pad(box_iou(boxes.detach(), gt_boxes).diagonal(), (0, len(negatives)))
         # The quality focal loss of Li et al. (2020).
         errors = F.binary_cross_entropy_with_logits(scores, targets, reduction="none")
         sums = {
             "loss_rpn_cls": (errors * (scores.sigmoid() - targets).square()).sum(),
-            "loss_rpn_loc": giou_loss(boxes, true, "sum"),
+            "loss_rpn_loc": giou_loss(boxes, gt_boxes, "sum"),
         }
-        count = max(len(rows), self.anchors_per_object)
+        count = max(len(positives), self.anchors_per_object)
         return {name: total * self.loss_weight[name] / count for name, total in sums.items()}
