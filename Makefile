@@ -3,7 +3,7 @@ BUILT := .conda/built
 # A rebuild keeps the kind of the environment that it replaces.
 KIND := $(or $(shell cat $(BUILT) 2>/dev/null),cpu)
 
-.PHONY: env env-cuda demo test test-quick lint
+.PHONY: env env-cuda demo test test-quick gpu-check lint
 
 env: $(BUILT)
 
@@ -21,6 +21,9 @@ test: env
 
 test-quick: env
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -rs --numprocesses 2 --dist worksteal -m "not slow"
+
+gpu-check: env
+	$(PYTHON) tools/gpu_check.py
 
 lint: env
 	$(PYTHON) -m ruff check .

@@ -6,6 +6,11 @@ from repadapter_d2.utils.scenes import write_scenes
 from .support import tiny_config, train
 
 
+def pytest_itemcollected(item):
+    if {"device", "gpu"} & set(item.fixturenames):
+        item.add_marker("gpu")
+
+
 @pytest.fixture(params=["cpu", "cuda"][: 1 + torch.cuda.is_available()])
 def device(request):
     """A test that takes this runs on each kind of device present."""
@@ -15,7 +20,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def others_stay_on_the_cpu(request, monkeypatch):
     """Since they compare runs bit for bit."""
-    if not {"device", "gpu"} & set(request.fixturenames):
+    if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
