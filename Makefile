@@ -29,3 +29,4 @@ lint: env
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	.conda/bin/biome lint --error-on-warnings repadapter_d2/evaluation/report/*.js repadapter_d2/evaluation/report/*.css

@@ -7,7 +7,6 @@ setup(
     package_dir={"repadapter_d2": "repadapter_d2", "repadapter_d2.configs": "configs"},
     package_data={
         "repadapter_d2.configs": ["*.yaml", "*/*.yaml"],
-        "repadapter_d2.evaluation": ["*.html"],
         "repadapter_d2.evaluation.report": ["*.html", "*.css", "*.js"],
     },
     include_package_data=False,
