@@ -18,6 +18,7 @@ from .config.values import add_flag
 from .data.checks.report import Report
 from .data.images import Picture
 from .engine.dry_run import dry_run, measure_speed
+from .engine.memory import largest_batch_that_fits, out_of_memory_in_training
 from .engine.training import is_finished, run_training
 from .evaluation.evaluate import evaluate_model, save_scores
 from .evaluation.report import write_report
@@ -86,7 +87,7 @@ def train_user_config(
             plan = plan_resumed_run(user, checkpoint, augmentations)
         else:
             measure = partial(measure_speed, overridden_keys=user.overridden_keys)
-            plan = plan_new_run(user, measure, augmentations)
+            plan = plan_new_run(user, measure, augmentations, largest_batch_that_fits)
 
         if is_finished(plan):
             logger.info(
@@ -96,7 +97,10 @@ def train_user_config(
             dry_run(plan, user.overridden_keys)
             lock.claim()
             log.open(folder.path)
-            run_training(plan, hooks)
+            try:
+                run_training(plan, hooks)
+            except torch.OutOfMemoryError as error:
+                raise out_of_memory_in_training(plan.cfg) from error
         if comm.is_main_process():
             logger.info(describe_next_step(folder))
     return Run(folder.path)
@@ -125,7 +129,7 @@ def describe_next_step(folder: RunFolder) -> str:
 def check_user_config(user: UserConfig) -> Report:
     """Plan a new run and try one step, as `train` does. Return the data's report, and warnings."""
     with preserve_global_state():
-        plan = plan_new_run(user)
+        plan = plan_new_run(user, try_batch_sizes=largest_batch_that_fits)
         dry_run(plan, user.overridden_keys)
     assert plan.data_report, "a dataset folder always has a report"
     warnings = [*plan.data_report.warnings, *auto_config_notes(user, plan.cfg), *plan.warnings]

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -44,6 +45,7 @@ from .rules import Rules
 from .schedule import apply_schedule
 from .starting_weights import apply_weights, open_starting_weights
 from .statistics import DatasetStatistics, max_objects_per_image
+from .throughput import choose_batch_size, choose_workers
 from .time_budget import Deadline, TimeBudget, Timings, time_decides_length
 from .warnings import config_warnings
 
@@ -75,6 +77,7 @@ def plan_new_run(
     user: UserConfig,
     measure_speed: Callable[[Plan], Timings] | None = None,
     augmentations: Sequence[Any] = (),
+    try_batch_sizes: Callable[[Plan, Sequence[int]], int] | None = None,
 ) -> Plan:
     """Check the config, data and weights, and fill in what the user left open.
 
@@ -83,6 +86,8 @@ def plan_new_run(
     Args:
         measure_speed: times a few steps of a draft plan. `check` gives none, and then the config
             decides the number of steps.
+        try_batch_sizes: returns the first number of images per device with which a draft plan
+            fits in a GPU's memory.
     """
     started = time.monotonic()
     cfg, auto_config = mutable_copy(user.cfg), not user.has_config_file
@@ -149,6 +154,10 @@ def plan_new_run(
         if not keeps_size:
             rules.choose_size_and_anchors(statistics, budget)
         rules.choose_jitter(statistics.images, budget)
+    if auto_config and try_batch_sizes:
+        draft = Plan(cfg, weights=weights, augmentations=augmentations)
+        choose_batch_size(rules, statistics.images, budget, partial(try_batch_sizes, draft))
+    choose_workers(rules, auto_config)
     deadline = rules.choose_steps(statistics.images, budget) if budget else None
     apply_schedule(cfg, user, len(records), is_timed=budget is not None)
     rules.log_reasons()
