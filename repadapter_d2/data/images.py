@@ -184,16 +184,3 @@ def _full_depth_pixels(image: Image.Image, path: Path, bands: Sequence[int]) -> 
     if pixels.shape[2] in (2, 4) and (is_png or is_opacity(pixels)):
         return pick_bands(pixels, bands, has_alpha=True)
     return pick_bands(pixels if bands else pixels[..., :3], bands)
-
-
-def map_with_progress(function: Any, paths: list[Path], title: str) -> list[Any]:
-    """Apply `function` to each image file in threads, since the decoders run without the GIL."""
-    import warnings
-
-    from tqdm.contrib.concurrent import thread_map
-
-    from ..utils.progress import ProgressBar
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        return thread_map(function, paths, desc=title, unit="image", tqdm_class=ProgressBar)
