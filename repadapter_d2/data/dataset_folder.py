@@ -95,7 +95,10 @@ def read_training_folders(
     require_test_split(keys, sources)
     checked, folders = check_folders(sources, requirements)
     for found, splits in zip(sources, folders, strict=True):
-        if all(source.labels.is_dir() for source in found.values()):
+        if all(
+            source.format in ("voc", "labelme") and source.labels.is_dir()
+            for source in found.values()
+        ):
             samples = [sample for split in splits.values() for sample in split]
             warn_of_unlabelled_images(samples, checked.problems)
         if "train" in found and found["train"].labels.stem.lower() == "trainval":

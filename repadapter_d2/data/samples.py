@@ -130,6 +130,8 @@ class Sample:
     digest: bytes = b""
     #: Recognises the image after it is resized or saved again. From decoding.
     fingerprint: bytes = b""
+    #: The INPUT.BANDS that it was decoded with.
+    bands: tuple[int, ...] = ()
     #: The lowest and highest pixel values of a high bit depth image, from decoding.
     extent: tuple[float, float] | None = None
     #: Whether its labels are pre-labels that nobody has changed.

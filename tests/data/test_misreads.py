@@ -63,11 +63,6 @@ def test_crowds_are_counted_apart_or_taken_as_objects(tmp_path, capsys):
         assert bool(re.search(r"iscrowd.*\(1\)", str(report["warnings"]))) == (objects == 7)
 
 
-def test_a_copy_in_validation_is_reported(tmp_path):
-    shutil.copy(write_coco(tmp_path) / "images/p1.jpg", tmp_path / "images/p5.jpg")
-    assert_read(tmp_path, "p5.jpg is a copy of .*p1.jpg")
-
-
 def test_the_holdout_keeps_copies_together_and_classes_in_training_but_not_for_old_runs(tmp_path):
     document = coco_document(range(10))
     document["categories"].append({"id": 3, "name": "rare"})

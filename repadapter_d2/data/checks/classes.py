@@ -79,6 +79,3 @@ def label_file_ids(split: Split, classes: list[str]) -> list[int | str]:
 def warn_of_classes(kind: str, names: list[str], problems: Problems) -> None:
     """Give one warning that lists the classes, unless there are none."""
     problems.warn_of_all(kind, [f"'{name}'" for name in names])
-
-
-settle_classes, own_ids = unify_classes, label_file_ids

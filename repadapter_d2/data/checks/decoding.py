@@ -48,7 +48,7 @@ def check_images(samples: list[Sample], problems: Problems, bands: Sequence[int]
             problems.refuse("Images that cannot be used", f"{sample.path}: {facts}", advice)
         elif facts:
             sample.digest, sample.extent = facts.digest, facts.extent
-            sample.fingerprint = facts.fingerprint
+            sample.fingerprint, sample.bands = facts.fingerprint, tuple(bands)
             _check_size(sample, facts, problems)
 
 

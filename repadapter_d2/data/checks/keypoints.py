@@ -64,6 +64,3 @@ def mirror_pairs(names: list[str]) -> list[tuple[str, str]]:
 def _words(name: str) -> tuple[str, ...]:
     """Split a name in snake case, camel case or plain words into lower-case words."""
     return tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W_]", name))
-
-
-settle_keypoints = check_keypoints
