@@ -5,12 +5,15 @@ import io
 import json
 import random
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
 from detectron2.data import DatasetCatalog
+from detectron2.structures import polygons_to_bitmask
 from PIL import Image
+from pycocotools import mask as mask_util
 
 from repadapter_d2 import UserError
 from repadapter_d2.data import check_folder
@@ -19,6 +22,7 @@ from repadapter_d2.data.dataset_folder import load_training_splits
 from repadapter_d2.data.formats.detect import FORMATS
 from repadapter_d2.data.samples import Label, Sample
 from repadapter_d2.engine import load_config
+from repadapter_d2.utils.tables import write_csv
 
 from .folders import (
     CLASSES,
@@ -253,11 +257,24 @@ def test_random_damage_to_labelme_never_crashes(tmp_path):
     assert 10 < refused < 75
 
 
+def pixels_of(sample, label):
+    """The label's polygon, with a cross through its box so that the mask reaches each side."""
+    x0, y0, x1, y1 = label.box
+    pixels = polygons_to_bitmask(label.segmentation or [], *sample.size[::-1])
+    pixels[(y0 + y1) // 2, x0:x1] = pixels[y0:y1, (x0 + x1) // 2] = True
+    return pixels
+
+
+def write_mask(folder, sample, label):
+    (folder / label.name).mkdir(parents=True)
+    Image.fromarray(pixels_of(sample, label)).save(folder / label.name / "1.png")
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", FORMATS)
 def test_random_scenes_survive_every_format(tmp_path, name, seed):
     draw, classes, samples = np.random.default_rng(seed), ["007", "a: b", "no", "螺母"], []
-    masks = bool(seed % 2) and name != "voc"
+    masks = bool(seed % 2) and name not in ("voc", "csv")
     for index in range(5):
         size = tuple(draw.integers(40, 200, 2).tolist())
         write_image(tmp_path / f"images/p{index}.png", size)
@@ -275,6 +292,13 @@ def test_random_scenes_survive_every_format(tmp_path, name, seed):
         for index, sample in enumerate(samples):
             xml = voc_xml(index, [(x.name, x.box) for x in sample.labels])
             write(tmp_path / f"images/p{index}.xml", re.sub("<size>.*</size>", "", xml))
+    elif name == "csv":
+        rows = [[s.listed_name, x.name, *x.box] for s in samples for x in s.labels]
+        write_csv(tmp_path / "boxes.csv", ["file", "class", "xmin", "ymin", "xmax", "ymax"], rows)
+    elif name == "masks":
+        for sample in samples:
+            for label in sample.labels:
+                write_mask(tmp_path / "masks" / Path(sample.listed_name).stem, sample, label)
     else:
         FORMATS[name].write(tmp_path, samples, classes)
     checked = load_training_splits(
@@ -285,21 +309,29 @@ def test_random_scenes_survive_every_format(tmp_path, name, seed):
     for ours, theirs in zip(read, samples, strict=True):
         for a, b in zip(ours.labels, theirs.labels, strict=True):
             assert (a.name, a.box) == (b.name, pytest.approx(b.box, abs=1e-3))
-            assert not masks or a.segmentation[0] == pytest.approx(b.segmentation[0], abs=1e-3)
+            if masks and name == "masks":
+                assert np.array_equal(mask_util.decode(a.segmentation), pixels_of(theirs, b))
+            elif masks:
+                assert a.segmentation[0] == pytest.approx(b.segmentation[0], abs=1e-3)
 
 
 @pytest.mark.parametrize(
     ("name", "content", "named"),
     [
-        ("labels.csv", "filename,xmin", "CSV"),
-        ("annotations.xml", "<annotations><image/></annotations>", "CVAT XML"),
-        ("via.json", '{"a.jpg1": {"regions": [{"shape_attributes": {}}]}}', "VIA"),
+        ("labels.csv", "filename,xmin", "CSV, but .*filename,class,xmin"),
+        ("labels.xlsx", "PK", "an Excel workbook. Save it as CSV"),
+        ("annotations.xml", "<annotations><image/></annotations>", "CVAT XML.*export as COCO"),
+        (
+            "via.json",
+            '{"a.jpg1": {"regions": [{"shape_attributes": {}}]}}',
+            "VIA.*export .* as COCO",
+        ),
     ],
 )
 def test_a_format_that_is_not_read_is_named(tmp_path, name, content, named):
     write_images(tmp_path, TRAIN)
     write(tmp_path / name, content)
-    assert re.search(f"{name} is {named}.*(?i:export).*COCO", refusal(tmp_path))
+    assert re.search(f"{name} is {named}", refusal(tmp_path))
 
 
 def test_a_yaml_may_list_a_neighbouring_set(tmp_path):

@@ -12,14 +12,22 @@ from ...utils.output_marker import MARKER
 from ..prelabels import label_folder
 from ..problems import Problems
 from ..samples import Source, Split
-from . import cityscapes, coco, labelme, voc, yolo
+from . import cityscapes, coco, csv_boxes, labelme, png_masks, voc, yolo
+from .csv_columns import EXPECTED
 from .layout import Candidates
 from .lookup import walk
 from .parsing import read_start
-from .yolo_layout import is_yaml
+from .yolo_layout import is_image, is_yaml
 
 #: The formats of a user's folder. Of several in one folder, the earliest is read.
-FORMATS: dict[str, ModuleType] = {"coco": coco, "voc": voc, "yolo": yolo, "labelme": labelme}
+FORMATS: dict[str, ModuleType] = {
+    "coco": coco,
+    "voc": voc,
+    "yolo": yolo,
+    "labelme": labelme,
+    "csv": csv_boxes,
+    "masks": png_masks,
+}
 
 NAME_THE_FILES = "Name the files with DATASETS.TRAIN_ANNOTATIONS and DATASETS.VAL_ANNOTATIONS."
 LAYOUTS = f"""Expected one of:
@@ -29,6 +37,8 @@ LAYOUTS = f"""Expected one of:
   Annotations/, JPEGImages/ and ImageSets/Main/train.txt, val.txt
   YOLO's data.yaml or classes.txt, with images/ and labels/
   images with a VOC XML or a LabelMe JSON file each
+  train.csv and val.csv, or one CSV of boxes, with images/
+  images/ and masks/, with a PNG mask or a folder of them for each image
 {NAME_THE_FILES}"""
 
 
@@ -46,7 +56,8 @@ UNSUPPORTED_FORMATS = (
     UnsupportedFormat(".json", "_via_", VIA),
     UnsupportedFormat(".json", '"shape_attributes"', VIA),
     UnsupportedFormat(".csv", "region_shape", VIA),
-    UnsupportedFormat(".csv", "", "CSV. Export the labels as COCO JSON, VOC XML or YOLO"),
+    UnsupportedFormat(".csv", "", f"CSV, but {EXPECTED}"),
+    UnsupportedFormat(".xlsx", "", "an Excel workbook. Save it as CSV UTF-8"),
 )
 
 
@@ -115,8 +126,14 @@ def source_at(labels: Path, split: str, root: Path | None) -> Source:
         )
     name = "coco"
     if labels.is_dir():
-        found = _find_other_than_coco(labels, list(walk(labels)))
-        name = found[0] if found else "voc"
+        files = list(walk(labels))
+        found = _find_other_than_coco(labels, files)
+        if found and found[0] != "csv":
+            name = found[0]
+        else:
+            name = "masks" if any(map(is_image, files)) else "voc"
+    elif labels.suffix.lower() in csv_boxes.SUFFIXES:
+        name = "csv"
     elif is_yaml(labels):
         name = "yolo"
     elif labels.suffix.lower() == ".txt":
@@ -143,6 +160,3 @@ def read_split(source: Source, problems: Problems) -> Split:
             problems.warn(kind, f"'{label.name}' in {sample.where(label)}")
         sample.labels = [label for label in sample.labels if label.name not in names]
     return split
-
-
-READERS = dict.fromkeys([*FORMATS, "cityscapes"], read_split)

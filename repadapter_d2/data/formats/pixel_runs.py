@@ -70,9 +70,13 @@ class PixelRuns:
         lowest = np.searchsorted(ends, starts + height + 1, side="left")
         counts = np.searchsorted(starts, ends + height + 1, side="right") - lowest
         first = np.repeat(np.arange(len(starts)), counts)
-        second = np.arange(len(first)) + np.repeat(lowest - (np.cumsum(counts) - counts), counts)
+        second = _ranges(lowest, counts)
         is_same = self.values[first] == self.values[second]
         return first[is_same], second[is_same]
+
+    def pixel_indices(self) -> np.ndarray:
+        """Return the index of each pixel in the runs, counted column by column."""
+        return _ranges(self.starts, self.ends - self.starts)
 
     def box(self) -> list[float]:
         """Return x0, y0, x1, y1 around the runs, of which there must be some."""
@@ -88,3 +92,9 @@ class PixelRuns:
         edges = np.stack([starts, ends], axis=1).ravel()
         counts = np.diff(edges, prepend=0, append=self.shape[0] * self.shape[1])
         return {"size": list(self.shape), "counts": np.trim_zeros(counts, "b").tolist()}
+
+
+def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Return range(start, start + length) for each start and length, joined into one array."""
+    offsets = np.cumsum(lengths) - lengths
+    return np.arange(lengths.sum()) + np.repeat(starts - offsets, lengths)

@@ -105,11 +105,11 @@ def _listed_files(split_list: Path, problems: Problems) -> dict[Path, str]:
     root = voc_root(split_list)
     finder = FileFinder([root / "Annotations", root / "annotations", root])
     files: dict[Path, str] = {}
-    for line_number, line in enumerate(lines, 1):
-        if not (name := line.rstrip()):
+    for line_number, name in enumerate(lines, 1):
+        if not name.strip():
             continue
         found = finder.find(name, [".xml"])
-        if not found and name.lower().endswith((*IMAGE_SUFFIXES, ".xml")):
+        if not found and name.strip().lower().endswith((*IMAGE_SUFFIXES, ".xml")):
             name = name.rpartition(".")[0]
             found = finder.find(name, [".xml"])
         where = f"{split_list}, line {line_number}: {name[:200]}.xml"
@@ -122,7 +122,8 @@ def _listed_files(split_list: Path, problems: Problems) -> dict[Path, str]:
         elif found[0] in files:
             problems.warn("Duplicate image entries, read once", where)
         else:
-            files[found[0]] = name
+            # Spaces around the name stay only if they are the file's own.
+            files[found[0]] = name if found[0].stem != found[0].stem.strip() else name.strip()
     return files
 
 

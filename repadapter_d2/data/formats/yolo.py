@@ -50,12 +50,15 @@ def read(source: Source, problems: Problems) -> Split:
         kind = "No class names in a data.yaml or classes.txt, so the classes are numbered"
         problems.warn(kind, str(source.labels))
     categories = list(dict.fromkeys([*listed, *sorted(numbered)]))
+    in_use = dict.fromkeys(row.category for row in rows)
+    # YOLO counts from 0, so pre-labels need a name for that id even if no label has it.
+    first = [] if any(category.id == 0 for category in categories) else [Category(0, "0")]
     return Split(
         source,
         samples,
         listed_classes=[category.name for category in categories],
-        class_ids={category.name: category.id for category in categories},
-        categories=categories,
+        class_ids={category.name: category.id for category in [*categories, *in_use]},
+        categories=[*first, *categories],
     )
 
 
