@@ -5,18 +5,19 @@ import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from detectron2.config import CfgNode
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
-from .api import train_user_config
+from .api import Run, train_user_config
 from .config.defaults import default_values
-from .config.load import UserConfig, load_config, read_user_config
+from .config.load import DataFolders, UserConfig, load_config, read_user_config
 from .config.nodes import as_builtins, flatten
 from .config.values import coerce_value, parse_overrides
+from .data.catalog import content_digest, label_requirements, load_datasets
 from .evaluation.plots import save_figure
 from .evaluation.scores import primary_metric
 from .methods import build_method
@@ -34,17 +35,24 @@ DEFAULT_OVERRIDES = {
 }
 
 
+class DataDigests(NamedTuple):
+    """Hashes of the images and labels that a new run would train on, and be scored on."""
+
+    training: str
+    scored: str
+
+
 def compare_methods(
     config_file: str | Path,
     overrides: Sequence[Any],
-    data: str | Path | None,
+    data: DataFolders | None,
     methods: Sequence[str],
     seeds: Sequence[int | str],
     output: str | Path | None = None,
 ) -> list[dict[str, Any]]:
     """Train each method, "NAME" or "NAME:KEY=VALUE,...", with each seed, and write the table.
 
-    Finished runs are not trained again. Returns the table's rows.
+    Finished runs are not trained again, but scored again if the data has changed. Returns the table's rows.
     """
     if not any(method.partition(":")[0] == DEFAULT_ROW for method in methods):
         methods = [DEFAULT_ROW, *methods]
@@ -60,13 +68,16 @@ def compare_methods(
             user = by_seed[seed] = read_user_config(config_file, settings, data)
             build_method(user.cfg)
             refuse_changed_settings(user.cfg)
+    configs = [user.cfg for by_seed in runs.values() for user in by_seed.values()]
+    digests = digest_each_runs_data(configs)
+    refuse_mixed_training_data(configs, digests)
 
     rows = []
     for method, by_seed in runs.items():
         summaries = []
         for seed, user in by_seed.items():
             logger.info(f"\n== {method}, seed {seed}")
-            summaries.append(finish_run(user))
+            summaries.append(finish_run(user, digests[user.cfg.OUTPUT_DIR]))
         rows.append(summarise_method(method, summaries, user.cfg))
     table = markdown_table(rows)
     write_json(folder / "results.json", {"format": 1, "rows": rows})
@@ -102,15 +113,20 @@ def comparable_settings(cfg: CfgNode) -> dict[str, Any]:
     del settings["OUTPUT_DIR"]
     if cfg.DATASETS.DIR:
         settings["DATASETS"]["DIR"] = str(Path(cfg.DATASETS.DIR).resolve())
+    settings["DATASETS"]["EXTRA_DIRS"] = [str(Path(x).resolve()) for x in cfg.DATASETS.EXTRA_DIRS]
     return settings
+
+
+def read_settings(cfg: CfgNode) -> dict[str, Any]:
+    """Return what `settings_file` holds, or {} if the run has not been started."""
+    has_started = Path(cfg.OUTPUT_DIR).exists() and settings_file(cfg).exists()
+    return json.loads(settings_file(cfg).read_bytes()) if has_started else {}
 
 
 def refuse_changed_settings(cfg: CfgNode) -> None:
     """Refuse to reuse a run that was started with other settings."""
-    if not (Path(cfg.OUTPUT_DIR).exists() and settings_file(cfg).exists()):
-        return
     now = dict(flatten(comparable_settings(cfg)))
-    for key, value in flatten(json.loads(settings_file(cfg).read_bytes())):
+    for key, value in flatten(read_settings(cfg)):
         if key in now and now[key] != value:
             raise UserError(
                 f"{cfg.OUTPUT_DIR} was run with {key} {value!r}, not {now[key]!r}. "
@@ -118,20 +134,67 @@ def refuse_changed_settings(cfg: CfgNode) -> None:
             )
 
 
-def finish_run(user: UserConfig) -> dict[str, Any] | None:
+def digest_each_runs_data(configs: list[CfgNode]) -> dict[str, DataDigests]:
+    """Return the digests by OUTPUT_DIR. Runs that read their data alike share one loading."""
+    by_data: dict[str, DataDigests] = {}
+    by_run = {}
+    for cfg in configs:
+        key = repr((cfg.DATASETS, label_requirements(cfg)))
+        if key not in by_data:
+            datasets = load_datasets(cfg)
+            names = datasets.train_names, datasets.test_names
+            by_data[key] = DataDigests(*map(content_digest, names))
+        by_run[cfg.OUTPUT_DIR] = by_data[key]
+    return by_run
+
+
+def refuse_mixed_training_data(configs: list[CfgNode], digests: dict[str, DataDigests]) -> None:
+    """Refuse to train more runs if the training data has changed since others were trained."""
+    outdated = [
+        cfg.OUTPUT_DIR
+        for cfg in configs
+        if read_settings(cfg).get("training_data") not in (None, digests[cfg.OUTPUT_DIR].training)
+    ]
+    if not outdated:
+        return
+    change = f"The training data has changed since {outdated[0]} was trained"
+    if not all(map(has_ended, configs)):
+        raise UserError(
+            f"{change}, so further runs would not be comparable. Choose another --output."
+        )
+    logger.info(f"{change}. To train on the new data, choose another --output.")
+
+
+def diverged_file(cfg: CfgNode) -> Path:
+    return Path(cfg.OUTPUT_DIR) / "diverged.txt"
+
+
+def has_ended(cfg: CfgNode) -> bool:
+    """Return whether the run has finished or diverged."""
+    return RunFolder(cfg.OUTPUT_DIR).summary.exists() or diverged_file(cfg).exists()
+
+
+def finish_run(user: UserConfig, data: DataDigests) -> dict[str, Any] | None:
     """Train what is left of a run. Return its summary, or None if it diverged."""
-    folder = RunFolder(user.cfg.OUTPUT_DIR)
-    diverged = folder.path / "diverged.txt"
-    if folder.summary.exists() or diverged.exists():
+    cfg, folder = user.cfg, RunFolder(user.cfg.OUTPUT_DIR)
+    had_ended = has_ended(cfg)
+    if had_ended:
         logger.info("Already finished.")
     else:
-        write_json(settings_file(user.cfg), comparable_settings(user.cfg))
+        write_json(settings_file(cfg), comparable_settings(cfg) | {"training_data": data.training})
         try:
             train_user_config(user, resume=folder.holds_a_run())
         except Diverged as error:
             logger.warning("This run diverged, and counts as 0 AP.")
-            write_atomically(diverged, f"{error}\n")
-    return json.loads(folder.summary.read_bytes()) if folder.summary.exists() else None
+            write_atomically(diverged_file(cfg), f"{error}\n")
+    if not folder.summary.exists():
+        return None
+    summary = json.loads(folder.summary.read_bytes())
+    if had_ended and summary["scores"] and summary.get("scored_data") != data.scored:
+        logger.info("Its scores may be of other data, so it is scored again.")
+        split = {"DATASETS.EVAL_SPLIT": cfg.DATASETS.EVAL_SPLIT}
+        summary["scores"] = Run(folder.path, cfg.MODEL.DEVICE).evaluate(options=split)
+    return summary
 
 
 def summarise_method(
@@ -160,6 +223,7 @@ def summarise_method(
 
 
 def markdown_table(rows: list[dict[str, Any]]) -> str:
+    """Return the rows as the table of results.md."""
     cells = []
     for row in rows:
         name = row["method"].replace("|", r"\|").replace("`", "'")
@@ -182,6 +246,7 @@ def markdown_table(rows: list[dict[str, Any]]) -> str:
 
 
 def draw_rows(rows: list[dict[str, Any]], path: Path) -> None:
+    """Plot each method's mean, standard deviation and seeds."""
     figure = Figure(figsize=(9, 1.2 + 0.5 * len(rows)), layout="constrained")
     axis = figure.subplots()
     for y, row in enumerate(rows):

@@ -1,10 +1,12 @@
 import json
+import shutil
 import statistics
 
 import pytest
 import torch
 from torch import nn
 
+from repadapter_d2 import Run, UserError
 from repadapter_d2.cli import main
 from repadapter_d2.compare import compare_methods, method_overrides
 from repadapter_d2.engine import load_config
@@ -72,3 +74,27 @@ def test_a_diverged_run_counts_as_zero_and_the_rest_go_on(scenes, tmp_path):
     diverged, other = compare_methods(CONFIG, words(TINY), scenes, rows, [1], tmp_path)
     assert (diverged["scores"], diverged["diverged"], other["diverged"]) == ([0], 1, 0)
     assert "(1 diverged)" in (tmp_path / "results.md").read_text()
+
+
+@pytest.mark.slow
+def test_finished_runs_are_scored_again_after_the_data_changes(scenes, trained, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    settings = words({"MODEL.WEIGHTS": trained, "SOLVER.MAX_ITER": 1, "SOLVER.BASE_LR": 1e-30})
+
+    def compare(seeds):
+        method = "default:MODEL.RESNETS.NORM=BN"
+        [row] = compare_methods(trained / "config.yaml", settings, data, [method], seeds, tmp_path)
+        return row["mean"]
+
+    def shrink_labels(file):
+        labels = json.loads(file.read_text())
+        labels["annotations"] = labels["annotations"][::3]
+        file.write_text(json.dumps(labels))
+
+    before = compare([1])
+    shrink_labels(data / "val.json")
+    [run] = tmp_path.glob("default*/seed_1")
+    assert before != compare([1]) == Run(run).evaluate()["segm"]["AP"]
+    shrink_labels(data / "train.json")
+    with pytest.raises(UserError, match="training data has changed"):
+        compare([1, 2])

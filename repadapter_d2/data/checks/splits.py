@@ -61,7 +61,11 @@ def check_sources(
     masks = requirements.masks
     if masks is None:
         masks = has_outlines(list(splits.values()), requirements.crowds_as_objects)
-    check_images([sample for split in splits.values() for sample in split.samples], problems)
+    check_images(
+        [sample for split in splits.values() for sample in split.samples],
+        problems,
+        requirements.bands,
+    )
     for split in splits.values():
         _check_repeated_images(split, problems)
         check_box_format(split, problems)

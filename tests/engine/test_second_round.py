@@ -1,0 +1,200 @@
+"""A run remembers its images, and hands them and its settings to the run that starts from it."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from detectron2.engine import HookBase
+
+import repadapter_d2
+from repadapter_d2 import Run, UserError
+from repadapter_d2.cli import main
+from repadapter_d2.config.load import read_user_config
+from repadapter_d2.data.mapper import Mapper
+from repadapter_d2.planner.eval_setup import plan_evaluation
+from repadapter_d2.planner.plan import plan_new_run
+
+from ..data.photos import ChangingFolder, number_of, numbers_in, write_photos
+from ..support import TINY, load, words
+
+CONFIG = "custom/faster_rcnn_R_18_FPN.yaml"
+QUICK = TINY | {"SOLVER.MAX_ITER": 1}
+
+
+@pytest.fixture(scope="module")
+def first_round(tmp_path_factory):
+    """A run on photos 0 to 14 as YOLO, of which it held out three."""
+    root = tmp_path_factory.mktemp("first_round")
+    data = write_photos(root / "data", "yolo", train=range(15))
+    options = QUICK | {"INPUT.MIN_SIZE_TRAIN": 48, "INPUT.MIN_SIZE_TEST": 48, "INPUT.TILE": 56}
+    repadapter_d2.train(CONFIG, data, root / "run", options | {"INPUT.PIXEL_RANGE": (5, 900)})
+    return root / "run"
+
+
+def listed(run, split):
+    return {number_of(x["file"]) for x in json.loads((run / "split.json").read_text())[split]}
+
+
+def to_score(source, data=None, against=None):
+    setup = plan_evaluation(read_user_config(None, {}, data), source, against)
+    return numbers_in(*setup.cfg.DATASETS.TEST), setup.left_out
+
+
+def plan(weights, data, options=None):
+    settings = {"MODEL.WEIGHTS": weights, "SOLVER.MAX_ITER": 1} | (options or {})
+    return plan_new_run(read_user_config(None, settings, data))
+
+
+@pytest.mark.parametrize("name", ["merged", "merged_best", "model_final.pth", "model_best.pth"])
+def test_a_model_that_was_copied_out_of_its_run_knows_its_images(first_round, tmp_path, name):
+    copy = shutil.copy if name.endswith(".pth") else shutil.copytree
+    copy(first_round / name, tmp_path / name)
+    data = write_photos(tmp_path / "data", prefix="b", suffix=".jpg", train=range(18))
+    assert to_score(tmp_path / name, data) == (listed(first_round, "val") | {15, 16, 17}, 12)
+
+
+def test_an_exported_model_knows_its_images_and_class_ids(first_round, tmp_path):
+    exported = Run(first_round).export(output=tmp_path / "exported")
+    data = write_photos(tmp_path / "data", train=range(18))
+    assert to_score(exported, data)[1] == 12
+    names = ["spare", "triangle", "star", "square", "disc"]
+    assert load(exported / "model.pth")["repadapter"]["categories"] == [
+        *map(list, enumerate(names))
+    ]
+    assert b"a_1" not in (exported / "model.pth").read_bytes()[:10_000_000].partition(b"data/0")[0]
+
+
+def test_evaluate_says_how_many_it_leaves_out_and_refuses_if_all(first_round, tmp_path, capsys):
+    train = sorted(listed(first_round, "train"))
+    command = ["evaluate", str(first_round), str(tmp_path / "data"), "--output"]
+    write_photos(tmp_path / "data", suffix=".jpg", val=[*train[:5], 20, 21])
+    assert main([*command, str(tmp_path / "a")]) == 0
+    assert "trained on, left out of the scores (5)" in capsys.readouterr().out
+    write_photos(tmp_path / "data", suffix=".jpg", val=train[:5])
+    assert main([*command, str(tmp_path / "b")]) == 2
+    assert "--split train" in capsys.readouterr().err
+    assert main([*command, str(tmp_path / "b"), "DATASETS.EVAL_SPLIT", "train"]) == 0
+
+
+def test_the_second_round_keeps_the_settings_unless_the_user_sets_them(first_round, tmp_path):
+    data = write_photos(tmp_path / "data", prefix="b", side=128, train=range(30))
+    cfg = plan(first_round, data).cfg
+    assert (cfg.INPUT.MIN_SIZE_TEST, list(cfg.INPUT.MIN_SIZE_TRAIN)) == (48, [48])
+    assert (cfg.INPUT.TILE, list(cfg.INPUT.PIXEL_RANGE)) == (56, [5, 900])
+    assert (cfg.MODEL.ROI_HEADS.NAME, cfg.MODEL.ROI_BOX_HEAD.FC_DIM) == ("StandardROIHeads", 32)
+    assert numbers_in(*cfg.DATASETS.TEST) == listed(first_round, "val")
+
+    options = {"INPUT.MIN_SIZE_TEST": 96, "INPUT.TILE": 0, "DATASETS.HOLDOUT": 0.3}
+    cfg = plan(first_round / "merged", data, options).cfg
+    assert (cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.TILE) == (96, 0)
+    assert listed(first_round, "val") < numbers_in(*cfg.DATASETS.TEST)
+
+
+def test_a_box_detector_stays_one_on_data_with_masks(first_round, scenes):
+    assert not plan(first_round, scenes).cfg.MODEL.MASK_ON
+    assert plan(first_round, scenes, {"MODEL.MASK_ON": True}).cfg.MODEL.MASK_ON
+
+
+@pytest.mark.slow
+def test_several_folders_from_the_command_line(first_round, tmp_path):
+    added, run = write_photos(tmp_path / "added", train=range(12, 20)), tmp_path / "run"
+    command = ["train", "--data", str(first_round.parent / "data"), "--data", str(added)]
+    command += ["--weights", str(first_round), "--output", str(run), "--config-file", CONFIG]
+    assert main([*command, *words({k: v for k, v in QUICK.items() if k != "MODEL.WEIGHTS"})]) == 0
+    val = listed(first_round, "val")
+    assert (listed(run, "val"), listed(run, "train")) == (val, set(range(20)) - val)
+    assert to_score(run) == (val, 0)
+    everything = write_photos(tmp_path / "all", train=range(22))
+    assert to_score(first_round, everything, against=run) == (val | {20, 21}, 17)
+
+
+class Ruin(HookBase):
+    def __init__(self, then_fail=False):
+        self.then_fail = then_fail
+
+    def after_step(self):
+        self.trainer.model.roi_heads.box_predictor.cls_score.bias.data[-1] = 30
+        if self.then_fail:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.slow
+def test_a_run_never_ends_worse_than_its_starting_weights(trained, tmp_path):
+    def train(hook):
+        options = {"MODEL.WEIGHTS": trained, "SOLVER.MAX_ITER": 1}
+        return repadapter_d2.train(
+            trained / "config.yaml", None, tmp_path, options, hooks=[hook], resume=True
+        )
+
+    with pytest.raises(KeyboardInterrupt):  # Before the first checkpoint, so it starts again.
+        train(Ruin(then_fail=True))
+    run, earlier = train(Ruin()), Run(trained).summary["best"]["AP"]
+    assert run.summary["best"] == run.summary["start"] and run.summary["last"]["AP"] == 0
+    assert run.summary["best"]["AP"] == pytest.approx(earlier, abs=0.05) and earlier > 0
+    assert Run(tmp_path / "merged_best").evaluate()["segm"]["AP"] == pytest.approx(
+        earlier, abs=0.05
+    )
+
+
+@pytest.fixture
+def older_run(first_round, tmp_path):
+    """The first round as a release before stored splits left it, with its own copy of the data."""
+    data = shutil.copytree(first_round.parent / "data", tmp_path / "data")
+    (tmp_path / "run").mkdir()
+    content = load(first_round / "model_final.pth")
+    del content["repadapter_run"]["split"]
+    content["repadapter_run"]["config"]["DATASETS"]["DIR"] = str(data)
+    torch.save(content, tmp_path / "run/model_final.pth")
+    return tmp_path / "run", data
+
+
+def test_an_older_run_recovers_its_split_from_unchanged_data(older_run, first_round, tmp_path):
+    (run, data), val = older_run, listed(first_round, "val")
+    assert to_score(run) == (val, 0)
+    renamed = write_photos(tmp_path / "renamed", prefix="b", suffix=".jpg", train=range(16))
+    assert to_score(run, renamed) == (val | {15}, 12)
+    assert to_score(run, data.rename(tmp_path / "moved")) == (val, 12)
+
+
+def test_an_older_run_scores_none_of_its_changed_folder(older_run):
+    run, data = older_run
+    (data / "train/images/a_0.png").unlink()
+    (data / "train/labels/a_0.txt").unlink()
+    with pytest.raises(UserError, match="--split train"):
+        to_score(run)
+    with pytest.raises(UserError, match="validation images are gone"):
+        repadapter_d2.train(output=run, options={"SOLVER.MAX_ITER": 2}, resume=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_no_trained_image_is_scored_however_the_folder_changes(tmp_path, monkeypatch, seed):
+    """The oracle is which files are read for training steps, and which for scoring."""
+    trained, scored, read = set(), [], Mapper.read
+
+    def recording_read(mapper, record, *arguments):
+        if "pixels" not in record:
+            (trained.add if mapper.training else scored.append)(number_of(record["file_name"]))
+        return read(mapper, record, *arguments)
+
+    monkeypatch.setattr(Mapper, "read", recording_read)
+    rng, data = random.Random(seed), tmp_path / "data"
+    folder = ChangingFolder(data / "train", range(16), rng)
+    options = QUICK | {"SOLVER.IMS_PER_BATCH": 8, "SOLVER.MAX_ITER": 2, "DATALOADER.CACHE_MB": 0}
+
+    def then(action, *arguments, **keywords):
+        scored.clear()
+        action(*arguments, **keywords)
+        assert scored and not trained & set(scored)
+        folder.change(range(40))
+
+    first, second = tmp_path / "first", tmp_path / "second"
+    then(repadapter_d2.train, CONFIG, data, first, options)
+    then(Run(first).evaluate)
+    then(repadapter_d2.train, output=first, options={"SOLVER.MAX_ITER": 4}, resume=True)
+    then(repadapter_d2.train, CONFIG, data, second, options | {"MODEL.WEIGHTS": first})
+    then(Run(second).evaluate)
+    then(Run(second / "merged").evaluate, shutil.copytree(data, tmp_path / "moved"))
+    assert len(trained) > 12
