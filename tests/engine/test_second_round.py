@@ -13,6 +13,7 @@ from repadapter_d2 import Run, UserError
 from repadapter_d2.cli import main
 from repadapter_d2.config.load import read_user_config
 from repadapter_d2.data.mapper import Mapper
+from repadapter_d2.evaluation import evaluate
 from repadapter_d2.planner.eval_setup import plan_evaluation
 from repadapter_d2.planner.plan import plan_new_run
 
@@ -63,7 +64,7 @@ def test_an_exported_model_knows_its_images_and_class_ids(first_round, tmp_path)
     assert load(exported / "model.pth")["repadapter"]["categories"] == [
         *map(list, enumerate(names))
     ]
-    assert b"a_1" not in (exported / "model.pth").read_bytes()[:10_000_000].partition(b"data/0")[0]
+    assert "a_1" not in repr(load(exported / "model.pth")["repadapter"]), "it names no image"
 
 
 def test_evaluate_says_how_many_it_leaves_out_and_refuses_if_all(first_round, tmp_path, capsys):
@@ -172,17 +173,22 @@ def test_an_older_run_scores_none_of_its_changed_folder(older_run):
 @pytest.mark.parametrize("seed", range(2))
 def test_no_trained_image_is_scored_however_the_folder_changes(tmp_path, monkeypatch, seed):
     """The oracle is which files are read for training steps, and which for scoring."""
-    trained, scored, read = set(), [], Mapper.read
+    trained, scored = set(), []
+    map_record, with_pixels = Mapper.__call__, evaluate.with_pixels
 
-    def recording_read(mapper, record, *arguments):
-        if "pixels" not in record:
-            (trained.add if mapper.training else scored.append)(number_of(record["file_name"]))
-        return read(mapper, record, *arguments)
+    def record_trained(mapper, record):
+        trained.add(number_of(record["file_name"]))
+        return map_record(mapper, record)
 
-    monkeypatch.setattr(Mapper, "read", recording_read)
+    def record_scored(mapper, record):
+        scored.append(number_of(record["file_name"]))
+        return with_pixels(mapper, record)
+
+    monkeypatch.setattr(Mapper, "__call__", record_trained)
+    monkeypatch.setattr(evaluate, "with_pixels", record_scored)
     rng, data = random.Random(seed), tmp_path / "data"
     folder = ChangingFolder(data / "train", range(16), rng)
-    options = QUICK | {"SOLVER.IMS_PER_BATCH": 8, "SOLVER.MAX_ITER": 2, "DATALOADER.CACHE_MB": 0}
+    options = QUICK | {"SOLVER.IMS_PER_BATCH": 8, "SOLVER.MAX_ITER": 2}
 
     def then(action, *arguments, **keywords):
         scored.clear()

@@ -32,15 +32,15 @@ class ImageId(NamedTuple):
     fingerprint: bytes
     #: Where it was last seen, if that is known. The file may have changed since.
     path: Path | None = None
+    #: The INPUT.BANDS to read it with.
+    bands: tuple[int, ...] = ()
 
 
 def image_ids(samples: Iterable[Sample]) -> list[ImageId]:
-    return [ImageId(sample.digest, sample.fingerprint, sample.path) for sample in samples]
+    return [ImageId(each.digest, each.fingerprint, each.path, each.bands) for each in samples]
 
 
-def find_copies(
-    images: Sequence[ImageId], originals: Sequence[ImageId], bands: Sequence[int] = ()
-) -> list[int | None]:
+def find_copies(images: Sequence[ImageId], originals: Sequence[ImageId]) -> list[int | None]:
     """Return for each image the index of the original that it is a copy of, or None.
 
     Where an original's file is gone or has changed, the fingerprints alone decide. Every rank must
@@ -48,23 +48,21 @@ def find_copies(
     """
     if not (images and originals):
         return [None] * len(images)
-    return from_main_rank(_find_copies(images, originals, bands) if comm.is_main_process() else [])
+    return from_main_rank(_find_copies(images, originals) if comm.is_main_process() else [])
 
 
-def _find_copies(
-    images: Sequence[ImageId], originals: Sequence[ImageId], bands: Sequence[int]
-) -> list[int | None]:
+def _find_copies(images: Sequence[ImageId], originals: Sequence[ImageId]) -> list[int | None]:
     first_with_digest = {each.digest: index for index, each in reversed(list(enumerate(originals)))}
     current_paths = {image.digest: image.path for image in images}
     sizes, projections = unpack_fingerprints([original.fingerprint for original in originals])
     squared_norms = (projections**2).sum(axis=1)
 
     @functools.lru_cache(MAX_CANDIDATES + 1)
-    def read(path: Path) -> np.ndarray:
-        return read_pixels(path)
+    def read(path: Path, bands: tuple[int, ...]) -> np.ndarray:
+        return read_pixels(path, bands)
 
     @functools.cache
-    def locate(original: ImageId) -> Path | None:
+    def locate(original: ImageId, bands: tuple[int, ...]) -> Path | None:
         return current_paths.get(original.digest) or _unchanged_file(original, bands)
 
     def find_original(image: ImageId) -> int | None:
@@ -76,8 +74,8 @@ def _find_copies(
         tolerances = _tolerances(size, sizes)
         near = np.flatnonzero(distances <= CANDIDATE_TOLERANCES * tolerances)
         for index in near[distances[near].argsort(kind="stable")][:MAX_CANDIDATES]:
-            if path := locate(originals[index]):
-                is_copy = have_same_content(read(image.path), read(path))
+            if path := locate(originals[index], image.bands):
+                is_copy = have_same_content(read(image.path, image.bands), read(path, image.bands))
             else:
                 was_overwritten = image.path == originals[index].path
                 is_copy = was_overwritten or distances[index] <= tolerances[index]
@@ -101,7 +99,7 @@ def _unchanged_file(image: ImageId, bands: Sequence[int]) -> Path | None:
     if image.path is None:
         return None
     try:
-        is_unchanged = pixel_digest(read_preview(image.path).pixels) == image.digest
+        is_unchanged = pixel_digest(read_preview(image.path, bands).pixels) == image.digest
     except Exception:  # The decoders raise many types on missing and damaged files.
         return None
     return image.path if is_unchanged else None
