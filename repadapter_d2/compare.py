@@ -52,7 +52,10 @@ def compare_methods(
 ) -> list[dict[str, Any]]:
     """Train each method, "NAME" or "NAME:KEY=VALUE,...", with each seed, and write the table.
 
-    Finished runs are not trained again, but scored again if the data has changed. Returns the table's rows.
+    A finished run is not trained again, but it is scored again if the data has changed.
+
+    Returns:
+        The table's rows.
     """
     if not any(method.partition(":")[0] == DEFAULT_ROW for method in methods):
         methods = [DEFAULT_ROW, *methods]

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -29,8 +29,8 @@ from .dataset_folder import (
     names_a_folder,
     with_splits,
 )
-from .samples import Category, ReadOptions, Record
-from .splitting import NOT_TRAINED, PRELABELS, TRAINED_ON, ImageSplit, has_objects
+from .samples import Category, ReadOptions, Record, Sample
+from .splitting import COPIES_OF_SCORED, NOT_TRAINED, PRELABELS, TRAINED_ON, ImageSplit
 
 
 @dataclass(frozen=True)
@@ -108,13 +108,16 @@ def load_datasets(
         return dataclasses.replace(_register_folder(keys, checked, training), split=split)
 
     if keys.CLASSES:
+        # A mask model's boxes can still be scored on another folder that has no masks.
+        masks = None if is_new_folder and requirements.masks else requirements.masks
+        requirements = dataclasses.replace(requirements, masks=masks, only_scored=True)
         checked = load_scored_split(keys, requirements, model_split, is_new_folder)
     else:  # Weights that name no classes have those of the training split.
         checked = load_training_splits(keys, requirements)
         checked = with_splits(checked, {keys.EVAL_SPLIT: checked.splits.get(keys.EVAL_SPLIT, [])})
     if keys.EVAL_SPLIT != "train":
-        _leave_out_trained(checked, other_split)
-    _require_scored_images(keys, checked)
+        _leave_out_trained(checked, list(checked.splits), other_split.trained_among)
+    _require_scored_images(keys, checked, list(checked.splits))
     return _register_folder(keys, checked, training)
 
 
@@ -146,18 +149,31 @@ def content_digest(names: Sequence[str]) -> str:
     return hashlib.sha256(b"".join(sorted(entries))).hexdigest()[:16]
 
 
-def _leave_out_trained(checked: Checked, split: ImageSplit) -> None:
-    """Remove the training images of `split` from each checked split, and report them."""
-    for name, samples in checked.splits.items():
-        trained, _ = split.recognise(samples)
+def _leave_out_trained(
+    checked: Checked, names: Sequence[str], find_trained: Callable[[list[Sample]], list[Sample]]
+) -> None:
+    """Remove the images that a model has trained on from the named splits, and report them."""
+    for name in names:
+        trained = find_trained(checked.splits[name])
         for sample in trained:
             checked.problems.warn(TRAINED_ON, sample.where())
-        checked.splits[name] = without(samples, trained)
+        checked.splits[name] = without(checked.splits[name], trained)
 
 
-def _require_scored_images(keys: CfgNode, checked: Checked) -> None:
-    """Refuse data in which nothing is left to score."""
-    if all(map(has_objects, checked.splits.values())):
+def _leave_out_scored_files(checked: Checked, scored: Sequence[str]) -> None:
+    """Remove the files of the `scored` splits from the others, such as "val" from "trainval"."""
+    paths = {sample.path for name in scored for sample in checked.splits[name]}
+    for name in checked.splits:
+        if name not in scored:
+            repeated = [sample for sample in checked.splits[name] if sample.path in paths]
+            for sample in repeated:
+                checked.problems.warn(COPIES_OF_SCORED, sample.where())
+            checked.splits[name] = without(checked.splits[name], repeated)
+
+
+def _require_scored_images(keys: CfgNode, checked: Checked, names: Sequence[str]) -> None:
+    """Refuse data in which one of the named splits has nothing left to score."""
+    if all(checked.splits[name] for name in names):
         return
     location = describe_location(keys)
     if PRELABELS in checked.problems.repaired and TRAINED_ON not in checked.problems.repaired:
@@ -246,15 +262,19 @@ def _load_named_datasets(
     official_classes = next(iter(benchmarks.values())).classes
     requirements = dataclasses.replace(requirements, classes=classes or official_classes)
     checked = check_sources(sources, requirements, official=True)
+    # With one name in both TRAIN and TEST, the user asks for a score on the training split.
+    scored = [name for name in benchmarks if name not in train_names]
+    _leave_out_scored_files(checked, scored)
+    if keys.EVAL_SPLIT != "train":
+        for split in (model_split, other_split):
+            _leave_out_trained(checked, scored, split.trained_files_among)
+        _require_scored_images(keys, checked, scored)
     train = [sample for name in train_names for sample in checked.splits.get(name, [])]
     if keys.MAX_TRAIN_IMAGES:
         unused = without(train, limit_training_images(train, keys))
         train = without(train, unused)
         checked.splits |= {name: without(checked.splits[name], unused) for name in train_names}
         train_names = tuple(name for name in train_names if checked.splits[name])
-    if keys.EVAL_SPLIT != "train" and other_split.train:
-        _leave_out_trained(checked, other_split)
-        _require_scored_images(keys, checked)
     for name in checked.splits:
         _register(name, name, checked, benchmarks[name].metadata)
     return Datasets(

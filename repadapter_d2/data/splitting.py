@@ -19,6 +19,7 @@ UNSPLIT = "unsplit"
 SPLIT_PRECEDENCE = (UNSPLIT, "train", "val", "test")
 
 TRAINED_ON = "Images that the model has trained on, left out of the scores"
+COPIES_OF_SCORED = "Copies of validation or test images, left out of training"
 PRELABELS = "Images whose pre-labels are unchanged, left out of the scores"
 
 
@@ -47,6 +48,23 @@ class ImageSplit:
             else:
                 validated.append(sample)
         return trained, validated
+
+    def trained_among(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Return those of the samples that were trained on, in any copy."""
+        return self.recognise(samples)[0]
+
+    def trained_files_among(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Return the samples with the pixels and, where it is known, the name of a trained image.
+
+        A benchmark's own duplicates have other names. They stay, so that its score is comparable.
+        """
+        files = {(image.digest, image.path.name if image.path else None) for image in self.train}
+        return [
+            sample
+            for sample in samples
+            if (sample.digest, None) in files
+            or (sample.path and (sample.digest, sample.path.name) in files)
+        ]
 
 
 #: The split of weights that none of our runs has trained.
@@ -117,8 +135,8 @@ def split_for_training(
     for copy, original in copies:
         if id(copy) in remaining:
             remaining.remove(id(copy))
-            kind = "Copies of validation or test images, left out of training"
-            problems.warn(kind, f"{copy.where()} is the same image as {original.where()}")
+            where = f"{copy.where()} is the same image as {original.where()}"
+            problems.warn(COPIES_OF_SCORED, where)
     train = [sample for sample in train if id(sample) in remaining]
     return {"train": train, "val": val + held_out, "test": test}
 
@@ -192,6 +210,7 @@ def _report_holdout(
     has_val: bool,
     problems: Problems,
 ) -> None:
+    """Say how many images were held out, or that none could be, and which are pre-labelled."""
     if chosen:
         text = f"held out {len(chosen)} of {len(unsplit)} images"
         if kept := len(chosen) - len(without(chosen, validated)):
@@ -209,4 +228,5 @@ def _report_holdout(
 
 
 def has_objects(samples: Iterable[Sample]) -> bool:
+    """Return whether any of the images has a labelled object."""
     return any(map(Sample.has_objects, samples))

@@ -7,7 +7,8 @@ from detectron2.config import CfgNode
 
 from ..config.dependent_keys import SIZE_KEYS
 from ..config.load import UserConfig
-from ..config.nodes import flatten, get_key
+from ..config.nodes import flatten, get_key, with_overrides
+from ..config.values import UNSET_BY_DEFAULT
 from ..data.catalog import label_requirements
 from ..data.dataset_folder import names_a_folder
 from ..data.splitting import ImageSplit
@@ -18,27 +19,42 @@ from ..runs.split_recovery import recover_split
 from ..runs.trained_model import TrainedModel
 from .rules import Rules
 
-#: With no config file, the keys that start like these follow the earlier run's kind of detector.
-DETECTOR_PREFIXES = (
-    "MODEL.META_ARCHITECTURE",
-    "MODEL.BACKBONE.NAME",
-    "MODEL.ROI_HEADS.NAME",
-    "MODEL.KEYPOINT_ON",
-    "MODEL.ROI_KEYPOINT_HEAD.",
-    "MODEL.RETINANET.",
-    "TEST.KEYPOINT_OKS_SIGMAS",
+#: Every MODEL key follows the earlier run, unless its name contains an entry of the next two lists.
+#: These keys come from the machine, the data or the weights file.
+DECIDED_ELSEWHERE = (
+    *UNSET_BY_DEFAULT,
+    "MODEL.CPU_KERNELS",
+    "MODEL.MASK_ON",
+    "MODEL.WEIGHTS",
+    ".NUM_CLASSES",
+    ".NUM_KEYPOINTS",
+)
+#: These keys change how a model trains, and not what it computes.
+TRAINING_ONLY = (
+    "MODEL.TRANSFER.",
+    "MODEL.BACKBONE.FREEZE_AT",
+    "MODEL.RESNETS.NORM",
+    ".ANCHORS_PER_OBJECT",
+    ".BATCH_SIZE_PER_IMAGE",
+    ".GIOU_WEIGHT",
+    ".IOU_TARGET",
+    ".POSITIVE_FRACTION",
+    "_TOPK_TRAIN",
 )
 #: How images and labels are read, and which fraction of them is held out.
 DATA_KEYS = (
     "INPUT.PIXEL_RANGE",
     "INPUT.BANDS",
     "INPUT.TILE",
+    "DATASETS.CROWDS_AS_OBJECTS",
     "DATASETS.IGNORED_CLASSES",
     "DATASETS.HOLDOUT",
 )
 
 
 class EarlierRun(NamedTuple):
+    """The run that made the weights which a new run starts from."""
+
     cfg: CfgNode
     split: ImageSplit
 
@@ -48,7 +64,11 @@ def open_earlier_run(file: ModelFile | None, cfg: CfgNode) -> EarlierRun | None:
     if file is None or not file.has_config:
         return None
     model = parse_model_file(file)
-    return EarlierRun(model.cfg, split_of(model, file.path, cfg))
+    saved = model.cfg
+    if file.is_merged:  # Merging turned each BN into a FrozenBN.
+        norms = [key for key, value in flatten(saved) if value == "FrozenBN"]
+        saved = with_overrides(saved, dict.fromkeys(norms, "BN"))
+    return EarlierRun(saved, split_of(model, file.path, cfg))
 
 
 def split_of(model: TrainedModel, weights_file: Path, cfg: CfgNode) -> ImageSplit:
@@ -72,8 +92,17 @@ def changes_holdout(user: UserConfig, saved: CfgNode) -> bool:
 
 
 def keep_detector(rules: Rules, saved: CfgNode) -> None:
-    """Use the earlier run's kind of detector and heads."""
-    rules.copy_keys(saved, DETECTOR_PREFIXES)
+    """Use the earlier run's whole architecture, so that training starts from the same model."""
+    excluded = [*DECIDED_ELSEWHERE, *TRAINING_ONLY]
+    if not saved.MODEL.MASK_ON:  # If the user adds a mask head, the plan chooses it.
+        excluded.append("MODEL.ROI_MASK_HEAD.")
+    settings = {
+        key: value
+        for key, value in flatten(saved.MODEL, "MODEL.")
+        if not any(part in key for part in excluded)
+    }
+    settings["TEST.KEYPOINT_OKS_SIGMAS"] = saved.TEST.KEYPOINT_OKS_SIGMAS
+    rules.set_defaults(settings)
 
 
 def keep_data_settings(rules: Rules, saved: CfgNode) -> None:

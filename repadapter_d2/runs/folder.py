@@ -64,12 +64,16 @@ class RunFolder:
             path = self.path / self._last_checkpoint_file.read_text(errors="replace").strip()
             if not path.is_file():
                 raise UserError(
-                    f"{self._last_checkpoint_file} names {path.name}, which is missing."
+                    f"{self._last_checkpoint_file} names {path.name}, which is missing. Restore "
+                    f"it, or start a new run from this one's model, with --weights {self.path} "
+                    "and another --output."
                 )
             return path
         # A kill can fall between the first checkpoint and the file that names it.
         if self.final.exists():
             return self.final
+        if self.summary.exists():  # The run has finished, so any checkpoint left is an earlier one.
+            return None
         return max(self._periodic_checkpoints(), default=None)
 
     def add(self, checkpoint: Checkpoint, final: bool = False) -> Path:
@@ -101,4 +105,5 @@ class RunFolder:
         self.summary.unlink(missing_ok=True)
 
     def _periodic_checkpoints(self) -> list[Path]:
+        """Return the numbered checkpoints, in no order."""
         return list(self.path.glob("model_" + "[0-9]" * 7 + ".pth"))

@@ -14,6 +14,7 @@ from repadapter_d2.planner.datasets import apply_categories
 from repadapter_d2.utils.errors import UserError
 
 from ..support import words
+from .folders import write_voc
 from .photos import CLASSES, ChangingFolder, number_of, numbers_in, photo, write_photos
 
 
@@ -144,6 +145,25 @@ def test_folders_of_any_format_are_joined_and_the_later_labels_win(tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(UserError, match=r"Found no .* labels in .*empty"):
         load([first, tmp_path / "empty"])
+
+
+def test_a_benchmarks_overlapping_splits(tmp_path, monkeypatch):
+    monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path))
+    root = write_voc(tmp_path / "VOC2007", train=range(4), val=[4, 5], trainval=range(6), test=[6])
+    shutil.copy(root / "JPEGImages/p0.jpg", root / "JPEGImages/p6.jpg")
+
+    def files(names):
+        return [record["image_id"] for name in names for record in DatasetCatalog.get(name)]
+
+    run = load(None, TRAIN=["voc_2007_trainval"], TEST=["voc_2007_val"])
+    assert files(run.train_names) == ["p0", "p1", "p2", "p3"]
+    assert files(run.test_names) == ["p4", "p5"]
+    again = load_scored(None, run, TEST=["voc_2007_trainval", "voc_2007_test"])
+    assert (files(again.test_names), again.left_out) == (["p4", "p5", "p6"], 4)
+    with pytest.raises(UserError, match="--split train"):
+        load_scored(None, run, TEST=["voc_2007_train"])
+    on_training = load_scored(None, run, TRAIN=["voc_2007_train"], EVAL_SPLIT="train")
+    assert len(files(on_training.test_names)) == 4
 
 
 def prelabelled(folder, unchanged, corrected):

@@ -10,6 +10,7 @@ from detectron2.engine import HookBase
 import repadapter_d2
 from repadapter_d2 import Run, UserError
 from repadapter_d2.engine import Checkpoint, checkpointing
+from repadapter_d2.runs.load import read_model_file
 from repadapter_d2.utils.scenes import write_scenes
 
 from ..support import load
@@ -102,13 +103,15 @@ def test_a_finished_run_is_scored_again_if_its_validation_labels_change(scenes, 
 
 
 @pytest.mark.parametrize(
-    "cleared", [["*.pth", "last_checkpoint"], ["model_0*", "*final*", "last_*"]]
+    "cleared",
+    [["*.pth"], ["*.pth", "last_*"], ["model_0*", "*final*", "last_*"], ["*final*", "last_*"]],
 )
 def test_resume_refuses_a_run_whose_checkpoints_were_cleared(trained, tmp_path, cleared):
     run = shutil.copytree(trained, tmp_path / "run")
     for path in [path for pattern in cleared for path in run.glob(pattern)]:
         path.unlink()
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    with pytest.raises(UserError, match="no checkpoint to resume from"):
+    with pytest.raises(UserError, match=r"--weights .* another --output"):
         repadapter_d2.train(trained / "config.yaml", output=run, resume=True)
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    assert read_model_file(run).path.name in ("model_best.pth", "model.pth")

@@ -2,9 +2,7 @@
 
 import argparse
 
-from ..shared import (
-    add_config_arguments,
-)
+from ..shared import add_config_arguments
 
 EXAMPLE = (
     "--config-file custom/faster_rcnn_R_18_FPN.yaml --data my_data "
@@ -17,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, config_required=True)
     methods = ["rep_adapter", "finetune"]
     add("--methods", nargs="+", default=methods, help="each as NAME or NAME:KEY=VALUE,...")
-    add("--seeds", nargs="+", default=["1", "2", "3"])
+    add("--seeds", nargs="+", default=["1", "2", "3"], help="each method trains once per seed")
     add("--images", type=int, default=0, metavar="K", help="train on K images")
     add("--output", metavar="DIR", help="default: OUTPUT_DIR/compare")
 

@@ -29,6 +29,8 @@ class LabelRequirements:
     crowds_as_objects: bool = False
     #: INPUT.BANDS.
     bands: Sequence[int] = ()
+    #: The data is only scored, so it may have no objects, and other classes are left out.
+    only_scored: bool = False
 
 
 @dataclass
@@ -71,10 +73,10 @@ def check_sources(
         check_box_format(split, problems)
         for label in (label for sample in split.samples for label in sample.labels):
             label.crowd &= not requirements.crowds_as_objects
-        check_objects(split, masks, problems)
+        check_objects(split, masks, problems, allow_empty=requirements.only_scored)
     if official and not classes:
         classes = list(dict.fromkeys(c for split in splits.values() for c in split.listed_classes))
-    classes = unify_classes(list(splits.values()), classes, problems)
+    classes = unify_classes(list(splits.values()), classes, problems, requirements.only_scored)
     points = check_keypoints(list(splits.values()), problems) if requirements.keypoints else []
     problems.raise_refusals()
     ids = {name: label_file_ids(split, classes) for name, split in splits.items()}
