@@ -23,6 +23,7 @@ from ..utils.logs import logger
 from .checkpointing import Checkpointer
 from .hooks import CheckpointHook, LossNormaliser, ProgressHook, StopSignalHook, TimeBudgetHook
 from .preview import write_batch_preview
+from .progress_page import ProgressPageHook, training_progress
 from .trainer import Trainer
 
 SUMMARY_FORMAT = 2
@@ -73,6 +74,8 @@ def run_training(plan: Plan, user_hooks: Sequence[HookBase]) -> None:
         folder.rewind(trainer.start_iter)
         write_batch_preview(folder.path / "batch.jpg", trainer.data, cfg)
         trainer.register_hooks([ProgressHook(folder.metrics)])
+        if cfg.DATASETS.TEST:  # Otherwise no report would replace the page at the end.
+            trainer.register_hooks([ProgressPageHook(folder)])
     trainer.train(plan.checkpoint.hooks if plan.checkpoint else {})
     if comm.is_main_process():
         write_results(folder, trainer, checkpointer)
@@ -110,7 +113,11 @@ def write_results(folder: RunFolder, trainer: Trainer, checkpointer: Checkpointe
         step = best.step if best else trainer.max_iter
         threshold = deployed_threshold(trainer.cfg, best.threshold if best else None)
         title = f"{folder.path.name}, step {step}"
-        write_report(folder.path, reported, trainer.data.mapper.read, title, threshold)
+        read, progress = (
+            trainer.data.mapper.read,
+            training_progress(trainer, folder, trainer.max_iter),
+        )
+        write_report(folder.path, reported, read, title, threshold, training=progress)
         logger.info(f"Report: {folder.path / 'report.html'}")
         summary["scores"] = reported.scores
     write_json(folder.summary, summary | {"seconds": trainer.seconds})

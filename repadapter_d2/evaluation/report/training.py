@@ -21,7 +21,7 @@ class TrainingProgress:
     #: The rows of metrics.json.
     metrics: list[dict[str, float]]
     step: int
-    #: None once training has ended.
+    #: None once training has ended or been stopped.
     seconds_left: float | None = None
 
     def curve(self, key: str) -> list[tuple[int, float]]:
@@ -93,7 +93,11 @@ class TrainingProgress:
         return f"AP had stopped rising when training ended: it was {change}."
 
     @property
+    def command_to_resume(self) -> str:
+        config = shlex.quote(str(self.folder / "config.yaml"))
+        return f"repadapter train --config-file {config} --resume"
+
+    @property
     def command_to_train_on(self) -> str:
-        """The command that resumes the run for as many steps again."""
-        words = ["--config-file", str(self.folder / "config.yaml"), "--resume"]
-        return f"repadapter train {shlex.join(words)} SOLVER.MAX_ITER {2 * self.step}"
+        """The command that resumes a finished run for as many steps again."""
+        return f"{self.command_to_resume} SOLVER.MAX_ITER {2 * self.step}"
