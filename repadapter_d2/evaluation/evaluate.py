@@ -74,6 +74,8 @@ def evaluate_model(
         if result is None:
             continue
         results.append(result)
+        if cfg.MODEL.MASK_ON and result.has_objects and "segm" not in result.scores:
+            logger.info("Not every label has a mask, so the model's masks are not scored.")
         title = f"Scores on {describe_dataset(name)}"
         if not result.has_objects:
             logger.info(f"{title}: it has no labelled objects, so there is no AP.")

@@ -16,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="RUN", help=RUN_HELP)
     add("folder", nargs="?", metavar="DIR", help="labelled images (default: the validation split)")
     add("--output", required=True, metavar="OUT", help="a new folder")
+    add("--split", choices=["train", "val", "test"], help="the split to score (default: val)")
+    add("--against", metavar="OTHER_RUN", help="compare with this model, on the same images")
     add_overrides(parser)
     add_inference_arguments(parser)
 
@@ -29,4 +31,5 @@ def run(args: argparse.Namespace) -> None:
         folder, words = None, [folder, *words]
     elif len(words) % 2:  # DIR stood after a flag.
         folder, *words = words
-    Run(args.source, args.device, args.tile).evaluate(folder, args.output, parse_overrides(words))
+    model = Run(args.source, args.device, args.tile)
+    model.evaluate(folder, args.output, parse_overrides(words), args.split, args.against)
