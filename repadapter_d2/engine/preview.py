@@ -9,7 +9,7 @@ from detectron2.structures import BitMasks, Instances, PolygonMasks
 from PIL import Image
 
 from ..data.batches import Batches
-from ..utils.drawing import contact_sheet, draw_detections
+from ..utils.drawing import contact_sheet, draw_labels, with_legend
 from ..utils.files import save_image
 from ..utils.seeds import reseed
 
@@ -17,15 +17,17 @@ PREVIEW_IMAGES = 8
 
 
 def write_batch_preview(path: Path, data: Batches, cfg: CfgNode) -> None:
+    """Write a contact sheet of random training images, with a legend of their classes."""
     reseed(cfg.SEED, "preview")
-    pictures = []
+    classes, pictures, shown = cfg.DATASETS.CLASSES, [], set()
     for index in torch.randint(len(data.records), (PREVIEW_IMAGES,)).tolist():
         sample = data.mapper(data.records[index])
         pixels = convert_image_to_rgb(sample["image"].permute(1, 2, 0), cfg.INPUT.FORMAT)
         image = Image.fromarray(pixels.astype("uint8"))
         labels = as_detections(sample["instances"])
-        pictures.append(draw_detections(image, labels, cfg.DATASETS.CLASSES))
-    save_image(contact_sheet(pictures), path)
+        pictures.append(draw_labels(image, labels, classes))
+        shown.update(labels.pred_classes.tolist())
+    save_image(with_legend(contact_sheet(pictures), classes, sorted(shown)), path)
 
 
 def as_detections(labels: Instances) -> Instances:
