@@ -20,8 +20,8 @@ from .data.images import Picture
 from .engine.dry_run import dry_run, measure_speed
 from .engine.memory import largest_batch_that_fits, out_of_memory_in_training
 from .engine.training import is_finished, run_training
+from .evaluation.command import ScoredModel, evaluate_and_report
 from .evaluation.evaluate import evaluate_model, save_scores
-from .evaluation.report import write_report
 from .evaluation.scores import Scores, primary_metric
 from .export.formats import export_model
 from .modeling.detector import build_detector
@@ -178,24 +178,29 @@ class Run:
         data: str | Path | None = None,
         output: str | Path | None = None,
         options: Mapping[str, Any] | None = None,
+        split: str | None = None,
+        against: "str | Path | Run | None" = None,
     ) -> Scores:
-        """Score the run's validation split, or the folder `data`. The report goes to `output`."""
+        """Score the run's validation split, or the folder `data`. The report goes to `output`.
+
+        Args:
+            split: "train", "val" or "test".
+            against: another model, to compare with on the images that neither has trained on.
+        """
         overrides = dict(options or {})
         add_flag(overrides, "--device", "MODEL.DEVICE", self.device)
         add_flag(overrides, "--tile", "INPUT.TILE", self.tile)
+        add_flag(overrides, "--split", "DATASETS.EVAL_SPLIT", split)
         user = read_user_config(None, overrides, data)
-        if output is not None:
-            require_empty(Path(output))
+        folder = None if output is None else Path(output).expanduser()
+        if folder:
+            require_empty(folder)
+        rival = Run(against) if isinstance(against, str | Path) else against
         with preserve_global_state(), log_file():
-            setup = plan_evaluation(user, self.path)
-            model = build_inference_model(setup)
-            results = evaluate_model(setup.cfg, model, setup.cfg.DATASETS.TEST)
-            if results and output is not None:
-                write_report(
-                    Path(output), results[0], model.mapper.read, setup.path.name, setup.threshold
-                )
-                logger.info(f"Report: {Path(output) / 'report.html'}")
-        return results[0].scores if results else {}
+            setup = plan_evaluation(user, self.path, rival.path if rival else None)
+            scored = scored_model(setup, self.path)
+            other = scored_model(setup.other, rival.path) if setup.other and rival else None
+            return evaluate_and_report(scored, folder, other, setup.left_out)
 
     def export(
         self, format: str = "detectron2", output: str | Path | None = None, int8: bool = False
@@ -221,6 +226,10 @@ def evaluate_user_config(user: UserConfig, weights: str = "") -> Scores:
         results = evaluate_model(setup.cfg, build_inference_model(setup), setup.cfg.DATASETS.TEST)
         save_scores(folder.path, results)
     return results[0].scores if results else {}
+
+
+def scored_model(setup: EvalSetup, source: Path) -> ScoredModel:
+    return ScoredModel(source, setup.cfg, build_inference_model(setup), setup.threshold)
 
 
 def build_inference_model(setup: EvalSetup) -> InferenceModel:

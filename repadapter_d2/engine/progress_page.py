@@ -1,11 +1,13 @@
 """Keep report.html up to date while the model trains."""
 
+import contextlib
 from time import monotonic
 
 from detectron2.engine import HookBase
 
 from ..evaluation.report import TrainingProgress, write_training_page
 from ..runs.folder import RunFolder
+from ..utils.errors import UserError
 from .trainer import LOG_PERIOD, Trainer
 
 SECONDS_BETWEEN_PAGES = 30
@@ -14,6 +16,7 @@ SECONDS_BETWEEN_PAGES = 30
 def training_progress(
     trainer: Trainer, folder: RunFolder, step: int, seconds_left: float | None = None
 ) -> TrainingProgress:
+    """Return what the page shows of the run after `step` steps."""
     return TrainingProgress(folder.path, trainer.cfg, folder.read_metrics(), step, seconds_left)
 
 
@@ -21,15 +24,17 @@ class ProgressPageHook(HookBase):
     """Rewrites the page after each checkpoint, and now and then between. It reads metrics.json."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.last_written = folder, -float("inf")
+        self.folder = folder
+        self.last_written: float | None = None
 
     def before_train(self) -> None:
         self.started = monotonic()
 
     def after_step(self) -> None:
         trainer, step, now = self.trainer, self.trainer.iter + 1, monotonic()
-        is_stale = step % LOG_PERIOD == 0 and now - self.last_written >= SECONDS_BETWEEN_PAGES
-        if step < trainer.max_iter and (is_stale or trainer.checkpoint_is_due(step)):
+        is_stale = self.last_written is None or now - self.last_written >= SECONDS_BETWEEN_PAGES
+        is_due = (is_stale and step % LOG_PERIOD == 0) or trainer.checkpoint_is_due(step)
+        if is_due and step < trainer.max_iter:
             # By the wall clock, so that validations count too.
             seconds_per_step = (now - self.started) / (step - trainer.start_iter)
             seconds_left = seconds_per_step * (trainer.max_iter - step)
@@ -37,6 +42,8 @@ class ProgressPageHook(HookBase):
             self.last_written = now
 
     def after_train(self) -> None:
-        trainer, step = self.trainer, self.trainer.iter + 1
-        if trainer.stopping and step < trainer.max_iter:
-            write_training_page(training_progress(trainer, self.folder, step))
+        """After a stop or an error, keep the page from saying that the run is still training."""
+        trainer = self.trainer
+        if self.last_written is not None and trainer.iter < trainer.max_iter:
+            with contextlib.suppress(UserError):  # A full disk must not hide why training ended.
+                write_training_page(training_progress(trainer, self.folder, trainer.iter + 1))
