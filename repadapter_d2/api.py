@@ -34,6 +34,8 @@ from .predict.predictor import Predictor
 from .pretrained.loading import load_weights
 from .runs.folder import RunFolder
 from .runs.lock import FolderLock
+from .runs.merged_folder import loader_additions
+from .runs.model_folder import SCRIPT_NAME
 from .runs.trained_model import TrainedModel
 from .utils.errors import UserError
 from .utils.files import require_empty
@@ -118,12 +120,12 @@ def describe_next_step(folder: RunFolder) -> str:
     merged = folder.merged_best if folder.merged_best.exists() else folder.merged
     if not merged.exists():
         return f"Predict with: repadapter predict {folder.path} IMAGES --output DIR"
+    line = f"Deploy {merged} in stock Detectron2"
     if best := summary.get("best"):
-        return (
-            f"Deploy {merged} in stock Detectron2 (validation AP {best['AP']:.1f}, at step "
-            f"{best['step']})."
-        )
-    return f"Deploy {merged} in stock Detectron2."
+        line += f" (validation AP {best['AP']:.1f}, at step {best['step']})"
+    if additions := loader_additions(merged):
+        line += f", through {merged / SCRIPT_NAME}, which adds the run's {' and '.join(additions)}"
+    return line + "."
 
 
 def check_user_config(user: UserConfig) -> Report:
@@ -203,11 +205,29 @@ class Run:
             return evaluate_and_report(scored, folder, other, setup.left_out)
 
     def export(
-        self, format: str = "detectron2", output: str | Path | None = None, int8: bool = False
+        self,
+        format: str = "detectron2",
+        output: str | Path | None = None,
+        int8: bool = False,
+        threshold: float | None = None,
+        data: str | Path | None = None,
+        resize: bool = True,
     ) -> Path:
-        """Write "detectron2", "onnx", "torchscript" or "torchvision". Return the folder."""
+        """Write "detectron2", "onnx", "torchscript" or "torchvision". Return the folder.
+
+        The other arguments are the flags of `repadapter export`.
+        """
         with console_log():
-            return export_model(self.path, format, output, device=self.device or "cpu", int8=int8)
+            return export_model(
+                self.path,
+                format,
+                output,
+                device=self.device or "cpu",
+                int8=int8,
+                threshold=threshold,
+                data=data,
+                resize=resize,
+            )
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -235,9 +255,11 @@ def scored_model(setup: EvalSetup, source: Path) -> ScoredModel:
 def build_inference_model(setup: EvalSetup) -> InferenceModel:
     """Build the detector that is to be scored, and load its weights."""
     cfg, detector = setup.cfg, build_detector(setup.cfg)
+    trained_tile = 0
     if isinstance(setup.model, TrainedModel):
         setup.model.restore(detector)
+        trained_tile = setup.model.cfg.INPUT.TILE
     elif missing := load_weights(detector, setup.model, cfg, batches=list):
         raise UserError(f"{setup.path} has no {missing[0]} that fits this config.")
     logger.info(f"Scoring {setup.path}")
-    return InferenceModel(detector.eval(), cfg)
+    return InferenceModel(detector.eval(), cfg, trained_tile)

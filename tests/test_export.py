@@ -187,22 +187,23 @@ def test_the_manuals_onnx_snippet_gives_predicts_results_without_pytorch(trained
     assert len(printed.splitlines()) == sum(x["score"] >= run.threshold for x in found)
     for index in range(3):
         box = wanted.pred_boxes.tensor[index].numpy()
-        twin = min(
+        nearest = min(
             found,
             key=lambda x: (
                 np.abs(x["bbox"][:2] - box[:2]).sum() + abs(x["score"] - wanted.scores[index])
             ),
         )
-        assert twin["bbox"] == pytest.approx([*box[:2], *(box[2:] - box[:2])], abs=1)
-        assert twin["score"] == pytest.approx(float(wanted.scores[index]), abs=0.01)
-        assert twin["mask"].sum() == pytest.approx(int(wanted.pred_masks[index].sum()), rel=0.05)
+        assert nearest["bbox"] == pytest.approx([*box[:2], *(box[2:] - box[:2])], abs=1)
+        assert nearest["score"] == pytest.approx(float(wanted.scores[index]), abs=0.01)
+        assert nearest["mask"].sum() == pytest.approx(int(wanted.pred_masks[index].sum()), rel=0.05)
     assert json.loads(python(folder / "infer.py", tmp_path / "photo.jpg", "--threshold", 0).stdout)
 
 
-def test_int8_is_quantised_and_measured(trained, tmp_path):
-    assert (
-        main(["export", str(trained), "--format", "onnx", "--int8", "--output", str(tmp_path)]) == 0
-    )
+def test_int8_is_quantised_and_measured(trained, scenes, tmp_path, tmp_path_factory, capsys):
+    merged = shutil.copytree(trained / "merged", tmp_path_factory.mktemp("alone") / "merged")
+    command = ["export", str(merged), "--format", "onnx", "--int8", "--output", str(tmp_path)]
+    assert main(command) == 2 and "--data" in capsys.readouterr().err
+    assert main([*command, "--data", str(scenes)]) == 0
     measured = json.loads((tmp_path / "int8.json").read_text())
     assert measured["float32"]["AP"] == pytest.approx(
         Run(trained).summary["scores"]["segm"]["AP"], abs=0.5

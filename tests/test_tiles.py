@@ -1,21 +1,23 @@
 """Large images: crops, tiles, and masks within their boxes."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from detectron2.layers import paste_masks_in_image
-from detectron2.structures import Boxes, BoxMode, Instances
+from detectron2.structures import Boxes, BoxMode
 from PIL import Image
 from pycocotools import mask as mask_util
 
 import repadapter_d2
 from repadapter_d2.cli import main
-from repadapter_d2.data.crops import Crops
+from repadapter_d2.data.crops import random_tile
 from repadapter_d2.data.masks import to_rle
 from repadapter_d2.predict.masks import BoxMasks
-from repadapter_d2.predict.tiling import on_tiles
+from repadapter_d2.standalone.detections import Detections, one_part_masks
+from repadapter_d2.standalone.tiling import detect_on_tiles
 
 from .support import CONFIG, TINY
 from .test_planning import planned, write_set
@@ -27,11 +29,9 @@ def test_box_masks_are_detectron2s(seed):
     corners = torch.rand(5, 2) * 40
     boxes = torch.cat([corners, (corners + 6 + torch.rand(5, 2) * 40).clamp(max=50)], 1)
     mask_probs = torch.nn.functional.interpolate(torch.rand(5, 1, 4, 4), 28, mode="bilinear")[:, 0]
-    boxes[0], mask_probs[0] = (
-        torch.tensor([3, 0, 9, 50]),
-        1,
-    )  # Its runs go on from column to column.
-    masks = BoxMasks([[part] for part in zip(boxes.tolist(), mask_probs, strict=True)], (50, 60))
+    # This one's runs go on from column to column.
+    boxes[0], mask_probs[0] = torch.tensor([3, 0, 9, 50]), 1
+    masks = BoxMasks(one_part_masks(boxes.numpy(), mask_probs.numpy()), (50, 60))
     expected = paste_masks_in_image(mask_probs, Boxes(boxes), (50, 60))
     assert torch.equal(masks.dense(), expected) and torch.equal(
         masks[[3, 1]].dense(), expected[[3, 1]]
@@ -49,11 +49,9 @@ def perfect(pixels):
     for number in np.unique(pixels[pixels > 0]):
         rows, columns = np.nonzero(pixels[..., 0] == number)
         boxes.append([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
-    found = Instances(pixels.shape[:2], pred_boxes=Boxes(torch.tensor(boxes).float().view(-1, 4)))
-    found.scores, found.pred_classes = torch.rand(len(boxes)), torch.zeros(len(boxes)).long()
-    parts = [[(box, torch.ones(28, 28) * 2)] for box in found.pred_boxes.tensor.tolist()]
-    found.pred_masks = BoxMasks(parts, found.image_size)
-    return found
+    boxes = np.float32(boxes).reshape(-1, 4)
+    masks = one_part_masks(boxes, np.full((len(boxes), 28, 28), 2.0))
+    return Detections(boxes, torch.rand(len(boxes)).numpy(), np.zeros(len(boxes), int), masks)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -66,23 +64,21 @@ def test_every_object_is_found_once_and_whole(seed):
         if not (place := pixels[y : y + height, x : x + width]).any():
             boxes.append([x, y, x + place.shape[1], y + place.shape[0]])
             place[:] = len(boxes)
-    found = on_tiles(perfect, pixels, 100)
-    assert sorted(found.pred_boxes.tensor.tolist()) == sorted(boxes)
-    for (x, y, _, _), mask in zip(
-        found.pred_boxes.tensor.int().tolist(), found.pred_masks, strict=True
-    ):
+    found = detect_on_tiles(partial(map, perfect), pixels, 100, pad_to=100 if seed % 2 else 0)
+    assert sorted(found.boxes.tolist()) == sorted(boxes)
+    masks = BoxMasks(found.masks, pixels.shape[:2])
+    for (x, y, _, _), mask in zip(found.boxes.astype(int), masks, strict=True):
         assert np.array_equal(mask.numpy(), pixels[..., 0] == pixels[y, x, 0])
 
 
-def test_a_crop_keeps_its_labels_on_its_pixels(tmp_path):
+def test_a_crop_keeps_its_labels_on_its_pixels():
     pixels = np.zeros((90, 300, 3), np.uint8)
     pixels[30:50, 140:170] = 255
-    Image.fromarray(pixels).save(tmp_path / "a.png")
     box = {"bbox": [140, 30, 30, 20], "bbox_mode": BoxMode.XYWH_ABS}
     shapes = [[[140, 30, 170, 30, 170, 50, 140, 50]], to_rle(pixels[..., 0] > 0, 90, 300)]
     record = {"annotations": [box | {"segmentation": shape} for shape in shapes]}
     np.random.seed(0)
-    crops = [Crops(100, ())(str(tmp_path / "a.png"), record) for _ in range(40)]
+    crops = [random_tile(pixels, record, 100) for _ in range(40)]
     assert 25 < sum(bool(crop["annotations"]) for _, crop in crops) < 40
     for image, crop in crops:
         assert image.shape == (100, 100, 3)

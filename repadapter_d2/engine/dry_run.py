@@ -17,7 +17,7 @@ from ..evaluation.evaluate import build_evaluator
 from ..planner.plan import Plan
 from ..planner.time_budget import Timings
 from ..predict.model import InferenceModel
-from ..predict.tiling import starts
+from ..standalone.tiling import tile_starts
 from ..utils.comm import all_gather
 from ..utils.errors import Diverged, UserError
 from ..utils.logs import suppress_logs
@@ -102,7 +102,7 @@ def time_predictions(trainer: Trainer, images: int) -> float:
         for index in range(min(images, len(records))):
             pixels, tiles = model.mapper.read(records[index]), 1
             if tile:  # One tile stands for all.
-                tiles = math.prod(len(starts(length, tile)) for length in pixels.shape[:2])
+                tiles = math.prod(len(tile_starts(length, tile)) for length in pixels.shape[:2])
                 pixels = pixels[:tile, :tile]
             started = time.perf_counter()
             instances = model(pixels)

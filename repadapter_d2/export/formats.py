@@ -1,16 +1,19 @@
 """`repadapter export`: open a trained model, choose the output folder, and write one format."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, LazyConfig, instantiate
 
+from ..config.nodes import with_overrides
+from ..data.splitting import ImageSplit
 from ..planner.external import config_from_model, read_external_config, with_class_names
 from ..runs.folder import RunFolder
 from ..runs.load import ModelFile, load_model, read_model_file
 from ..runs.merged_folder import write_merged
-from ..runs.recalibration import reload_run_data
+from ..runs.recalibration import reload_run_data, with_data_folder
 from ..runs.trained_model import TrainedModel
 from ..utils.errors import UserError
 from ..utils.files import require_empty
@@ -23,7 +26,7 @@ from .torchvision import write_torchvision
 from .traceable import quiet_tracer
 
 #: Each writer checks its export against the model, writes it, and returns the largest error.
-WRITERS = {
+WRITERS: dict[str, Callable[..., float]] = {
     "detectron2": write_merged,
     "torchvision": write_torchvision,
     "torchscript": write_torchscript,
@@ -39,50 +42,91 @@ def export_model(
     config_file: str | Path | None = None,
     device: str | torch.device = "cpu",
     int8: bool = False,
+    threshold: float | None = None,
+    data: str | Path | None = None,
+    resize: bool = True,
 ) -> Path:
     """Export a run, a checkpoint or a merged folder. Return the folder that was written.
 
     Args:
         config_file: for another trainer's checkpoint, which holds no config.
         device: a TorchScript file runs only on the device that it was traced on.
+        threshold: the confidence threshold to store, in place of the run's own.
+        data: where the run's dataset folder is now, for INT8 and for an interrupted run.
+        resize: False leaves the antialiased Resize out of an ONNX graph.
     """
-    if format not in WRITERS:
-        raise UserError(f"There is no format {format!r}; choose from {', '.join(WRITERS)}.")
-    if int8 and format != "onnx":
-        raise UserError("--int8 is for --format onnx.")
+    check_options(format, int8, threshold, data, resize)
     if output is not None:
-        require_empty(Path(output))
+        require_empty(Path(output).expanduser())
     file = read_model_file(source)
-    folder = Path(output) if output else default_output(file, format, int8)
+    folder = Path(output).expanduser() if output else default_output(file, format, int8, resize)
+    overrides = {} if threshold is None else {"TEST.THRESHOLD": float(threshold)}
     if str(config_file).endswith(".py"):
-        export_lazy_config_checkpoint(file, Path(str(config_file)), format, folder)
+        export_lazy_config_checkpoint(file, Path(str(config_file)), format, folder, overrides)
         return folder
 
     if file.is_from_external_trainer:
         trained = load_external_checkpoint(file, Path(config_file or file.config_file))
     else:
-        trained = load_model(file)
+        trained = load_model(file, data=data)
     model, cfg = trained.detector(device if format == "torchscript" else "cpu")
+    cfg = with_overrides(cfg, overrides)
     if int8:
-        write_int8(model, reload_run_data(cfg), folder)
+        write_int8(model, load_calibration_data(cfg, data, trained.split), folder, resize)
+    elif format == "onnx":
+        write_export(format, model, cfg, folder, resize=resize)
+    elif format == "detectron2":
+        write_export(format, model, cfg, folder, split=trained.split)
     else:
         write_export(format, model, cfg, folder)
     return folder
 
 
-def write_export(format: str, model: Any, cfg: CfgNode, folder: Path) -> None:
+def check_options(
+    format: str, int8: bool, threshold: float | None, data: str | Path | None, resize: bool
+) -> None:
+    """Refuse a value of `export_model`'s that is out of range, or is for another format."""
+    if format not in WRITERS:
+        raise UserError(f"There is no format {format!r}; choose from {', '.join(WRITERS)}.")
+    if int8 and format != "onnx":
+        raise UserError("--int8 is for --format onnx.")
+    if not resize and format != "onnx":
+        raise UserError("--no-resize is for --format onnx.")
+    if threshold is not None and not 0 < float(threshold) < 1:
+        raise UserError(f"--threshold is {threshold}; give a confidence above 0 and below 1.")
+    if data is not None and not Path(data).expanduser().exists():
+        raise UserError(f"--data {data} does not exist.")
+
+
+def write_export(format: str, model: Any, cfg: CfgNode, folder: Path, **options: Any) -> None:
     """Write one format into `folder`, and log how closely it matches the model."""
     with quiet_tracer():
-        error = WRITERS[format](model, cfg, folder)
+        error = WRITERS[format](model, cfg, folder, **options)
     if format in ("torchscript", "onnx"):
         logger.info(f"The export's boxes match the trained model's to {error:.1e} px.")
     else:
         logger.info(f"The export's features match the trained model's to {error:.1e} (relative).")
 
 
-def default_output(file: ModelFile, format: str, int8: bool) -> Path:
+def load_calibration_data(
+    cfg: CfgNode, data: str | Path | None, split: ImageSplit | None
+) -> CfgNode:
+    """Load `data`, or else the run's own, for INT8. Return the config that names its datasets."""
+    if data:
+        return reload_run_data(with_data_folder(cfg, data), split=split)
+    if not (cfg.DATASETS.DIR or cfg.DATASETS.TRAIN) or not Path(cfg.DATASETS.DIR).exists():
+        raise UserError(
+            "--int8 calibrates on the training data, which has moved or is not recorded in this "
+            "model. Give its folder with --data."
+        )
+    return reload_run_data(cfg, split=split)
+
+
+def default_output(file: ModelFile, format: str, int8: bool, resize: bool) -> Path:
     """Return the folder for an export with no --output, such as RUN/onnx or RUN/merged_best."""
     name = f"{format}_int8" if int8 else format
+    if not resize:
+        name += "_no_resize"
     if format == "detectron2":
         if file.is_merged:
             return file.path.parent
@@ -111,13 +155,16 @@ def load_external_checkpoint(file: ModelFile, config_file: Path) -> TrainedModel
 
 
 def export_lazy_config_checkpoint(
-    file: ModelFile, config_file: Path, format: str, folder: Path
+    file: ModelFile, config_file: Path, format: str, folder: Path, overrides: dict[str, Any]
 ) -> None:
     """Build the model of a LazyConfig, load its checkpoint, and write the merged weights."""
     if format != "detectron2" or not file.is_from_external_trainer or not config_file.is_file():
-        raise UserError(f"{config_file} must be a LazyConfig, for --format detectron2 of its run.")
+        raise UserError(
+            "A Python --config-file must be the LazyConfig that the checkpoint was trained with, "
+            "and works only with --format detectron2."
+        )
     logger.info(f"Running {config_file}, which is Python, to build the model.")
     model = instantiate(LazyConfig.load(str(config_file)).model)
     cfg = with_class_names(config_from_model(model), dataset=None)
     TrainedModel(model=file.content["model"], cfg=cfg).restore(model)
-    write_merged(model, cfg, folder, lazy_config=True)
+    write_merged(model, with_overrides(cfg, overrides), folder, lazy_config=True)

@@ -1,4 +1,4 @@
-"""ONNX with 8-bit convolutions, calibrated on the run's data and scored before and after."""
+"""Export to ONNX with 8-bit convolutions, calibrated on the run's data and scored."""
 
 import logging
 import statistics
@@ -12,75 +12,95 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
-from detectron2.structures import Boxes, Instances
 
-from ..data.crops import Crops
+from ..data.crops import random_tile
 from ..evaluation.evaluate import evaluate_model
 from ..evaluation.scores import primary_metric
-from ..predict.model import InferenceModel, with_box_masks
-from ..utils.files import write_json
+from ..predict.model import InferenceModel
+from ..runs.model_folder import json_text
+from ..standalone.detections import Detections, one_part_masks
+from ..standalone.resizing import resize_for_model
 from ..utils.logs import attach_handler, logger, suppress_logs
 from ..utils.seeds import reseed
-from .onnx import open_session, verified_graph, write_graph
+from .onnx import build_verified_graph, open_session, write_onnx_folder
 from .traceable import quiet_tracer
 
-IMAGES = 32
+CALIBRATION_IMAGES = 32
+#: A larger loss of AP gets a warning.
+MAX_AP_LOSS = 1.5
 
 
 class OnnxInferenceModel(InferenceModel):
+    """Runs an ONNX graph as infer.py does, and times each call."""
+
     def __init__(self, graph: bytes, cfg: CfgNode) -> None:
         super().__init__(open_session(graph), cfg)
         self.seconds: list[float] = []
 
-    def inputs(self, rgb: np.ndarray) -> dict[str, np.ndarray]:
-        pixels = rgb[..., ::-1] if self.mapper.image_format == "BGR" else rgb
-        return {"image": pixels.transpose(2, 0, 1).astype(np.float32)}
+    def run_model(self, images: list[torch.Tensor]) -> list[Detections]:
+        return [self.run_graph(image) for image in images]
 
-    def predict_whole(self, rgb: np.ndarray) -> Instances:
-        inputs, started = self.inputs(rgb), time.perf_counter()
-        boxes, scores, classes, *masks = map(torch.from_numpy, self.model.run(None, inputs))
+    def run_graph(self, image: torch.Tensor) -> Detections:
+        inputs = {"image": image.float().numpy()}
+        started = time.perf_counter()
+        boxes, scores, classes, *mask_probs = self.model.run(None, inputs)
         self.seconds.append(time.perf_counter() - started)
-        fields = {"scores": scores, "pred_classes": classes} | dict(
-            zip(["mask_probs"], masks, strict=False)
-        )
-        found = Instances(rgb.shape[:2], pred_boxes=Boxes(boxes), **fields)
-        return with_box_masks(found[found.pred_boxes.nonempty()])
+        masks = one_part_masks(boxes, mask_probs[0]) if mask_probs else None
+        return Detections(boxes, scores, classes, masks)
 
 
 @quiet_tracer()
-def write_int8(model: Any, cfg: CfgNode, folder: Path) -> None:
-    """`cfg` has its data ready."""
-    graphs = {"float32": verified_graph(model, cfg)[0]}
-    graphs["int8"] = quantised(graphs["float32"], calibration_inputs(graphs["float32"], cfg))
-    measured: dict[str, Any] = {"format": 1}
-    for name, graph in graphs.items():
-        spot = OnnxInferenceModel(graph, cfg)
-        with suppress_logs():
-            results = evaluate_model(cfg, spot, cfg.DATASETS.TEST)
-        if results:
-            ap, taken = primary_metric(results[0].scores), 1000 * statistics.median(spot.seconds)
-            measured[name] = {"AP": ap, "milliseconds": taken, "megabytes": len(graph) / 1e6}
-            logger.info(f"{name:8}AP {ap:.1f}, {taken:.0f} ms a call, {len(graph) / 1e6:.0f} MB")
-    if "int8" in measured and (lost := measured["float32"]["AP"] - measured["int8"]["AP"]) > 1.5:
-        logger.warning(f"INT8 loses {lost:.1f} AP on this model.")
-    write_json(folder / "int8.json", measured)
-    write_graph(folder, graphs["int8"], cfg)
+def write_int8(model: Any, cfg: CfgNode, folder: Path, resize: bool = True) -> None:
+    """Export, quantise, score before and after, and write. The config's data must be loaded."""
+    float_graph, _ = build_verified_graph(model, cfg, resize)
+    int8_graph = quantise(float_graph, calibration_inputs(model, cfg))
+    report: dict[str, Any] = {"format": 1}
+    for name, graph in (("float32", float_graph), ("int8", int8_graph)):
+        if measured := measure_graph(graph, cfg):
+            report[name] = measured
+            logger.info(
+                f"{name:8}AP {measured['AP']:.1f}, {measured['milliseconds']:.0f} ms a call, "
+                f"{measured['megabytes']:.0f} MB"
+            )
+    if "int8" in report:
+        loss = report["float32"]["AP"] - report["int8"]["AP"]
+        if loss > MAX_AP_LOSS:
+            logger.warning(
+                f"INT8 loses {loss:.1f} AP on this model. Export without --int8 to keep it."
+            )
+    write_onnx_folder(folder, int8_graph, cfg, resize, {"int8.json": json_text(report)})
 
 
-def calibration_inputs(graph: bytes, cfg: CfgNode) -> Iterator[dict[str, np.ndarray]]:
-    spot = OnnxInferenceModel(graph, cfg)
+def measure_graph(graph: bytes, cfg: CfgNode) -> dict[str, float] | None:
+    """Return a graph's AP, time and size, or None if the run has no validation set."""
+    model = OnnxInferenceModel(graph, cfg)
+    with suppress_logs():
+        results = evaluate_model(cfg, model, cfg.DATASETS.TEST)
+    if not results:
+        return None
+    return {
+        "AP": primary_metric(results[0].scores),
+        "milliseconds": 1000 * statistics.median(model.seconds),
+        "megabytes": len(graph) / 1e6,
+    }
+
+
+def calibration_inputs(model: Any, cfg: CfgNode) -> Iterator[dict[str, np.ndarray]]:
+    """Yield the graph's input for random training images, or for a crop of each on tiles."""
     records = [record for name in cfg.DATASETS.TRAIN for record in DatasetCatalog.get(name)]
-    crops = Crops(cfg.INPUT.TILE, cfg.INPUT.PIXEL_RANGE)
+    inference = InferenceModel(model, cfg)
     reseed("int8")
-    for index in np.random.permutation(len(records))[:IMAGES]:
+    for index in np.random.permutation(len(records))[:CALIBRATION_IMAGES]:
         record = records[index]
-        yield spot.inputs(
-            crops(record["file_name"], record)[0] if crops.side else spot.mapper.read(record)
-        )
+        rgb = inference.mapper.read(record)
+        if cfg.INPUT.TILE:
+            rgb, _ = random_tile(rgb, record, cfg.INPUT.TILE)
+        resized = resize_for_model(rgb, *inference.sizes)
+        yield {"image": inference.model_input(resized).float().numpy()}
 
 
-def quantised(graph: bytes, inputs: Iterator[dict[str, np.ndarray]]) -> bytes:
-    """The backbone, and the RPN's hidden layer. Outputs that place boxes stay in float32."""
+def quantise(graph: bytes, inputs: Iterator[dict[str, np.ndarray]]) -> bytes:
+    """Quantise the backbone and the RPN's hidden layer. Layers that place boxes stay in float32."""
     import onnx
     from onnxruntime import quantization
 
@@ -88,14 +108,13 @@ def quantised(graph: bytes, inputs: Iterator[dict[str, np.ndarray]]) -> bytes:
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(inputs, None)
 
-    loaded = onnx.load_from_string(graph)
-    kinds = ("Conv", "Relu", "Add", "MaxPool")
     nodes = [
-        n.name
-        for n in loaded.graph.node
-        if n.op_type in kinds and ("/backbone/" in n.name or "/rpn_head/conv" in n.name)
+        node.name
+        for node in onnx.load_from_string(graph).graph.node
+        if node.op_type in ("Conv", "Relu", "Add", "MaxPool")
+        and ("/backbone/" in node.name or "/rpn_head/conv" in node.name)
     ]
-    # It logs to the root logger, which Python would set up for good if that had no handler.
+    # onnxruntime logs to the root logger, which Python would set up for good if it had no handler.
     with (
         tempfile.TemporaryDirectory() as scratch,
         attach_handler(logging.NullHandler(), logging.getLogger()),

@@ -1,4 +1,4 @@
-"""An ONNX file that resizes by itself, and a script that runs it with onnxruntime alone."""
+"""Export to ONNX, with a script that runs the file on onnxruntime alone."""
 
 import importlib.util
 import io
@@ -7,128 +7,97 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from detectron2.config import CfgNode
-from detectron2.data.transforms import ResizeShortestEdge
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..runs.model_folder import json_text, write_model_folder
 from ..runs.verify_merge import probe_image
 from ..utils.errors import UserError
-from ..utils.files import write_atomically, write_json
-from .traceable import description, tensor_detector
+from .onnx_resize import ResizingDetector, check_resize, resized_image_name
+from .traceable import model_description, tensor_detector
 from .verify import check_detections
 
 
-class Resize(torch.autograd.Function):
-    """Pillow's bilinear filter, which the exporter does not know under PyTorch's name."""
+def write_onnx(model: Any, cfg: CfgNode, folder: Path, resize: bool = True) -> float:
+    """Export, verify and write the model. Return the largest box error, in pixels.
 
-    @staticmethod
-    def forward(ctx: Any, images: Tensor, shape: Tensor) -> Tensor:
-        return F.interpolate(images, shape[2:].tolist(), mode="bilinear", antialias=True)
-
-    @staticmethod
-    def symbolic(graph: Any, images: Any, shape: Any) -> Any:
-        none = graph.op("prim::Constant")
-        none.setType(torch._C.OptionalType.ofTensor())
-        settings = {"mode_s": "linear", "antialias_i": 1, "exclude_outside_i": 1}
-        resized = graph.op("Resize", images, none, none, shape, **settings)
-        return resized.setType(images.type().with_sizes([1, 3, None, None]))
-
-
-class AnySize(nn.Module):
-    """Resizes as Detectron2's ResizeShortestEdge does, and gives boxes in the input's pixels."""
-
-    def __init__(self, detector: nn.Module, short: int, longest: int) -> None:
-        super().__init__()
-        self.detector, self.short, self.longest = detector, short, longest
-
-    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        if not self.short:
-            return self.detector(image)
-        size = torch._shape_as_tensor(image)[1:].double()
-        scale = torch.minimum(self.short / size.min(), self.longest / size.max())
-        new = (size * scale + 0.5).floor().clamp(min=1)
-        # As Pillow does it: across and then down, rounding to whole values after each.
-        resized = image[None]
-        for shape in (torch.stack([size[0], new[1]]), new):
-            resized = Resize.apply(resized, torch.cat([torch.tensor([1, 3]), shape.long()]))
-            resized = (resized + 0.5).floor()
-        boxes, *rest = self.detector(resized[0])
-        return boxes * (size / new).float()[[1, 0, 1, 0]], *rest
-
-
-@torch.no_grad()
-def write_onnx(model: Any, cfg: CfgNode, folder: Path) -> float:
-    graph, error = verified_graph(model, cfg)
-    write_graph(folder, graph, cfg)
+    With `resize`, the graph takes an image of any size and resizes it as training did.
+    """
+    graph, error = build_verified_graph(model, cfg, resize)
+    write_onnx_folder(folder, graph, cfg, resize)
     return error
 
 
-def write_graph(folder: Path, graph: bytes, cfg: CfgNode) -> None:
-    write_json(folder / "model.json", described(cfg))
-    write_atomically(folder / "infer.py", Path(__file__).with_name("standalone.py").read_bytes())
-    write_atomically(folder / "model.onnx", graph)
+def write_onnx_folder(
+    folder: Path, graph: bytes, cfg: CfgNode, resize: bool, others: dict[str, str] | None = None
+) -> None:
+    """Write model.onnx, model.json, infer.py and any `others`, by their names."""
+    files = {"model.onnx": graph, "model.json": json_text(onnx_description(cfg, resize))}
+    write_model_folder(folder, {**files, **(others or {})}, script="infer_onnx.py")
 
 
-def described(cfg: CfgNode) -> dict[str, Any]:
-    return {**description(cfg), "resizes_itself": True}
+def onnx_description(cfg: CfgNode, resize: bool) -> dict[str, Any]:
+    return {**model_description(cfg), "resizes_itself": resize}
 
 
 @torch.no_grad()
-def verified_graph(model: Any, cfg: CfgNode) -> tuple[bytes, float]:
+def build_verified_graph(model: Any, cfg: CfgNode, resize: bool) -> tuple[bytes, float]:
+    """Return the content of model.onnx, and the largest error of its boxes in pixels."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise UserError("ONNX export needs two more packages: pip install onnx onnxruntime")
     import onnx
 
-    detector, buffer, about = tensor_detector(model, cfg), io.BytesIO(), described(cfg)
-    axes = {name: {0: "detections"} for name in about["outputs"]}
+    detector, description = tensor_detector(model, cfg), onnx_description(cfg, resize)
+    short_side = cfg.INPUT.MIN_SIZE_TEST if resize else 0
+    output_axes = {name: {0: "detections"} for name in description["outputs"]}
+    buffer = io.BytesIO()
     # Opset 18 is the first whose Resize filters as Pillow does. Those before 16 also move boxes.
     torch.onnx.export(
-        AnySize(detector, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST).eval(),
+        ResizingDetector(detector, short_side, cfg.INPUT.MAX_SIZE_TEST).eval(),
         (probe_image().float(),),
         buffer,  # type: ignore[arg-type]
         input_names=["image"],
-        output_names=about["outputs"],
-        dynamic_axes={"image": {1: "height", 2: "width"}, **axes},
+        output_names=description["outputs"],
+        dynamic_axes={"image": {1: "height", 2: "width"}, **output_axes},
         opset_version=18,
         dynamo=False,
     )
-    graph = onnx.load_from_string(buffer.getvalue())
-    onnx.helper.set_model_props(graph, {"model.json": json.dumps(about)})
-    content = graph.SerializeToString()
+    proto = onnx.load_from_string(buffer.getvalue())
+    onnx.helper.set_model_props(proto, {"model.json": json.dumps(description)})
+    content = proto.SerializeToString()
+    return content, check_graph(proto, detector.model, cfg, resizes=bool(short_side))
 
-    # For the check alone: no threshold, and the resized image as one more output.
-    (threshold,) = (x for x in graph.graph.initializer if x.name == "detector.threshold")
-    threshold.raw_data = bytes(4)
-    nodes = graph.graph.node
-    inner = [n.output[0] for n in nodes if any(x.name == "antialias" for x in n.attribute)][-1:]
-    for _ in ("Add", "Floor"):
-        inner = [node.output[0] for node in nodes if node.input[:1] == inner != []]
-    graph.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-    session = open_session(graph.SerializeToString())
 
-    def run(x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        outputs = [torch.from_numpy(y) for y in session.run(None, {"image": x.numpy()})]
-        resized = outputs.pop()[0] if inner else x
-        check_resize(x, resized, cfg)
-        outputs[0] *= (torch.tensor(resized.shape) / torch.tensor(x.shape))[[2, 1, 2, 1]]
+def check_graph(proto: Any, stock: Any, cfg: CfgNode, resizes: bool) -> float:
+    """Compare an ONNX model with the `stock` one, and return the largest box error.
+
+    This changes `proto`: its score threshold becomes 0, and its resized image one more output.
+    """
+    for initializer in proto.graph.initializer:
+        if initializer.name == "detector.threshold":
+            initializer.raw_data = bytes(4)
+    if resizes:
+        proto.graph.output.add(name=resized_image_name(proto.graph))
+    session = open_session(proto.SerializeToString())
+
+    def run(image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        outputs = [torch.from_numpy(y) for y in session.run(None, {"image": image.numpy()})]
+        if not resizes:
+            return image, outputs
+        resized = outputs.pop()[0]
+        check_resize(image, resized, cfg)
+        _, y_scale, x_scale = torch.tensor(resized.shape) / torch.tensor(image.shape)
+        outputs[0] *= torch.stack([x_scale, y_scale, x_scale, y_scale])
         return resized, outputs
 
-    return content, check_detections(detector.model, run)
-
-
-def check_resize(x: Tensor, resized: Tensor, cfg: CfgNode) -> None:
-    pixels = x.permute(1, 2, 0).round().byte().numpy()
-    stock = ResizeShortestEdge([cfg.INPUT.MIN_SIZE_TEST], cfg.INPUT.MAX_SIZE_TEST, "choice")
-    wanted = torch.tensor(stock.get_transform(pixels).apply_image(pixels)).permute(2, 0, 1)
-    # Its input was rounded, and a half may round either way.
-    if wanted.shape != resized.shape or (wanted - resized).abs().max() > 2:
-        raise UserError("The export resizes otherwise than Detectron2 does, so it was not written.")
+    return check_detections(stock, run)
 
 
 def open_session(graph: bytes) -> Any:
+    """Return an onnxruntime session on the CPU, with as many threads as PyTorch has."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
+    options.log_severity_level = 3  # Errors only.
+    options.intra_op_num_threads = torch.get_num_threads()
     return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])

@@ -8,7 +8,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..config.defaults import PREPROCESSING_KEYS, default_config, default_values
 from ..config.load import load_config
-from ..config.nodes import class_count, flatten, get_key, with_overrides
+from ..config.nodes import class_count, flatten, get_key, mutable_copy, with_overrides
 from ..config.values import UNSET_BY_DEFAULT
 from ..modeling.builders import adapted_builder_name, check_resnet, find_resnet
 from ..pretrained.weights import Weights
@@ -34,6 +34,13 @@ def plan_external_start(cfg: CfgNode) -> tuple[CfgNode, Weights | None]:
     resolved = load_config(cfg)
     check_resnet(resolved)
     weights, _ = open_starting_weights(resolved)
+    if weights and not weights.preprocessing:
+        # The user's own config says it, as in stock Detectron2, also where it keeps a default.
+        resolved = mutable_copy(
+            with_overrides(
+                resolved, {key: get_key(cfg, key) for key in PREPROCESSING_KEYS.values()}
+            )
+        )
     apply_weights(resolved, weights)
     overrides = {key: get_key(resolved, key) for key in PREPROCESSING_KEYS.values()}
     overrides["MODEL.BACKBONE.NAME"] = adapted_builder_name(cfg.MODEL.BACKBONE.NAME)

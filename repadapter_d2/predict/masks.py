@@ -1,4 +1,4 @@
-"""Predicted masks, kept within their boxes, so that memory does not follow the image's size."""
+"""Predicted masks, kept within their boxes, so that memory does not grow with the image's size."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,14 +9,16 @@ import torch
 from pycocotools import mask as mask_util
 from torch import Tensor
 
-#: A box, and probabilities to stretch over it. An object that crosses tiles has several.
-Part = tuple[list[float], Tensor]
+from ..standalone.detections import MaskPart, paste_mask
+
+#: A larger mask is subsampled to about this many pixels a side before it is outlined.
+OUTLINE_RESOLUTION = 256
 
 
 class BoxMasks:
     """Indexes like an (N, H, W) tensor. `masks[i]` makes one full-size mask, and `dense` all."""
 
-    def __init__(self, parts: list[list[Part]], size: tuple[int, int]) -> None:
+    def __init__(self, parts: list[list[MaskPart]], size: tuple[int, int]) -> None:
         self.parts, self.size = parts, size
 
     def __len__(self) -> int:
@@ -35,51 +37,38 @@ class BoxMasks:
         return (self[index] for index in range(len(self)))
 
     def dense(self) -> Tensor:
+        """Return all masks as one (N, H, W) boolean tensor."""
         masks = torch.empty((len(self), *self.size), dtype=torch.bool)
         for index, mask in enumerate(self):
             masks[index] = mask
         return masks
 
     def patch(self, index: int) -> tuple[tuple[int, int], np.ndarray]:
-        """Its top left corner, and its pixels: those of Detectron2's `paste_masks_in_image`."""
-        boxes = np.array([box for box, _ in self.parts[index]])
-        x0, y0 = np.floor(boxes[:, :2].min(axis=0)).clip(0, self.size[::-1]).astype(int).tolist()
-        x1, y1 = np.ceil(boxes[:, 2:].max(axis=0)).clip(0, self.size[::-1]).astype(int).tolist()
-        patch = np.zeros((y1 - y0, x1 - x0), bool)
-        for (left, top, right, bottom), mask_probs in self.parts[index]:
-            rows = stretch(y0, y1, top, bottom, mask_probs.shape[0]) @ mask_probs
-            columns = stretch(x0, x1, left, right, mask_probs.shape[1]).T
-            for start in range(0, len(rows), 512):
-                patch[start : start + 512] |= (rows[start : start + 512] @ columns >= 0.5).numpy()
-        return (x0, y0), patch
+        """Return one mask's top left corner, and its pixels within its box."""
+        return paste_mask(self.parts[index], *self.size)
 
     def rle(self, index: int) -> dict[str, Any]:
-        """COCO's runs, down each column of the whole image."""
+        """Return one mask in COCO's run-length encoding, without making it at full size."""
         (x, y), patch = self.patch(index)
         height, width = self.size
         columns, rows = np.nonzero(np.diff(patch.T, prepend=False, append=False))
-        edges, times = np.unique((x + columns) * height + y + rows, return_counts=True)
+        edges, repeats = np.unique((x + columns) * height + y + rows, return_counts=True)
         # A run that ends at the bottom of a column goes on if the next starts at the top.
-        counts = np.diff(edges[times == 1], prepend=0, append=height * width)
+        counts = np.diff(edges[repeats == 1], prepend=0, append=height * width)
         runs = {"size": [height, width], "counts": np.trim_zeros(counts, "b").tolist()}
         return {**runs, "counts": mask_util.frPyObjects(runs, height, width)["counts"].decode()}
 
     def polygons(self, index: int) -> list[list[float]]:
-        """The outline of each piece, to about a pixel. Holes are filled."""
+        """Return the outline of each connected piece of one mask. Holes are filled."""
         (x, y), patch = self.patch(index)
-        step = max(1, max(patch.shape) // 256)
+        step = max(1, max(patch.shape) // OUTLINE_RESOLUTION)
         padded = np.pad(patch[step // 2 :: step, step // 2 :: step], 1).astype(np.uint8)
         filled: Any = contourpy.contour_generator(z=padded, fill_type="OuterOffset").filled(0.5, 2)
         outlines = []
-        for points, ends in zip(*filled, strict=True):
-            ring = points[: ends[1] - 1]
-            bends = (np.roll(ring, 1, axis=0) + np.roll(ring, -1, axis=0) != 2 * ring).any(axis=1)
-            corners = ((ring[bends] - 0.5) * step + (x, y)).clip(0, self.size[::-1])
+        for points, ring_offsets in zip(*filled, strict=True):
+            ring = points[: ring_offsets[1] - 1]  # The outer one, less its repeated first point.
+            midpoints = (np.roll(ring, 1, axis=0) + np.roll(ring, -1, axis=0)) / 2
+            is_corner = (midpoints != ring).any(axis=1)
+            corners = ((ring[is_corner] - 0.5) * step + (x, y)).clip(0, self.size[::-1])
             outlines.append(corners.ravel().tolist())
         return outlines
-
-
-def stretch(start: int, stop: int, low: float, high: float, cells: int) -> Tensor:
-    """Bilinear weights, (pixels, cells), for `cells` values that span `low` to `high`."""
-    places = (torch.arange(start, stop) + 0.5 - low) / (high - low) * cells - 0.5
-    return (1 - (places[:, None] - torch.arange(cells)).abs()).clamp(min=0)

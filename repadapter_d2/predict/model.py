@@ -1,52 +1,154 @@
-"""From an image's pixels to its objects, in its own pixels: for scoring and predicting alike."""
+"""Run a detector on images' pixels, for scoring and predicting alike."""
 
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
+from detectron2.data.detection_utils import convert_PIL_to_numpy
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.modeling import GeneralizedRCNN
-from detectron2.modeling.postprocessing import detector_postprocess
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances
+from PIL import Image
 
 from ..data.mapper import Mapper
+from ..standalone.detections import Detections, nms_across_classes, one_part_masks
+from ..standalone.resizing import resize_for_model
+from ..standalone.tiling import detect_on_tiles
 from .masks import BoxMasks
-from .tiling import on_tiles
+
+#: A batch on a GPU has at most this many images, and about this many pixels after resizing.
+MAX_BATCH_SIZE, MAX_BATCH_PIXELS = 8, 4_000_000
+
+
+@dataclass(frozen=True)
+class PreparedImage:
+    """An image that is ready for `InferenceModel.predict_batch`."""
+
+    #: (H, W, 3) uint8 RGB: resized for the model, or at full size if it is to be cut into tiles.
+    rgb: np.ndarray
+    #: The height and width before resizing.
+    size: tuple[int, int]
+
+
+def prepare_image(rgb: np.ndarray, short_side: int, longest_side: int) -> PreparedImage:
+    return PreparedImage(resize_for_model(rgb, short_side, longest_side), rgb.shape[:2])
 
 
 class InferenceModel:
-    """Calls a model that is in evaluation mode. Its masks are `BoxMasks`."""
+    """Wraps a detector that is in evaluation mode, with the config's resizing, tiles and NMS.
 
-    def __init__(self, model: Any, cfg: CfgNode) -> None:
-        self.model, self.mapper, self.tile = model, Mapper(cfg, False), cfg.INPUT.TILE
+    Args:
+        trained_tile: the model's own INPUT.TILE, if `cfg` has another.
+    """
+
+    def __init__(self, model: Any, cfg: CfgNode, trained_tile: int | None = None) -> None:
+        self.model, self.mapper = model, Mapper(cfg, False)
+        self.channel_order = cfg.INPUT.FORMAT
+        self.sizes = short_side, longest_side = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
+        self.tile = cfg.INPUT.TILE
+        # Padding keeps the scale that the model was trained at. Any more would shrink the image.
+        self.pad_to = self.tile if trained_tile is None else min(self.tile, trained_tile)
+        self.cross_class_nms = cfg.TEST.CROSS_CLASS_NMS
+        #: Turns RGB pixels into a `PreparedImage`. It holds no model, so a worker can run it.
+        self.prepare = partial(
+            prepare_image, short_side=0 if self.tile else short_side, longest_side=longest_side
+        )
+        #: How many images or tiles go through the model at once. A CPU gains nothing from more.
+        self.batch_size = 1
+        if short_side and cfg.MODEL.DEVICE != "cpu":
+            fitting = MAX_BATCH_PIXELS // (short_side * longest_side)
+            self.batch_size = min(max(fitting, 1), MAX_BATCH_SIZE)
+
+    def __call__(self, rgb: np.ndarray) -> Instances:
+        """Return the objects in (H, W, 3) uint8 pixels, best first. Masks are `BoxMasks`."""
+        return self.predict_batch([self.prepare(rgb)])[0]
+
+    def predict_batch(self, images: Sequence[PreparedImage]) -> list[Instances]:
+        """Return each image's objects, as a call with that image alone does."""
+        if self.tile:
+            detected: Iterable[Detections] = (
+                detect_on_tiles(self.predict_tiles, image.rgb, self.tile, self.pad_to)
+                for image in images
+            )
+        else:
+            detected = self.predict_whole(images)
+        return [
+            to_instances(nms_across_classes(found, self.cross_class_nms), image.size)
+            for image, found in zip(images, detected, strict=True)
+        ]
+
+    def predict_tiles(self, tiles: Iterable[np.ndarray]) -> Iterator[Detections]:
+        return self.predict_whole(prepare_image(tile, *self.sizes) for tile in tiles)
+
+    def predict_whole(self, images: Iterable[PreparedImage]) -> Iterator[Detections]:
+        """Yield the detections in each resized image or tile, at its size before resizing."""
+        remaining = iter(images)
+        while batch := list(itertools.islice(remaining, self.batch_size)):
+            detected = self.run_model([self.model_input(image.rgb) for image in batch])
+            for image, found in zip(batch, detected, strict=True):
+                yield found.rescale(image.rgb.shape[:2], image.size)
+
+    def model_input(self, resized_rgb: np.ndarray) -> torch.Tensor:
+        """Return the pixels as (3, H, W), in the model's channel order."""
+        pixels = convert_PIL_to_numpy(Image.fromarray(resized_rgb), self.channel_order)
+        return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
 
     @torch.no_grad()
-    def __call__(self, rgb: np.ndarray) -> Instances:
-        return (
-            on_tiles(self.predict_whole, rgb, self.tile) if self.tile else self.predict_whole(rgb)
-        )
+    def run_model(self, images: list[torch.Tensor]) -> list[Detections]:
+        """Return the detections in each `model_input`, in its own pixels."""
+        # Padding changes the features near an image's edge. So images run together only if each
+        # would be padded to the same shape alone.
+        multiple = self.model.backbone.size_divisibility or 1
+        by_shape = defaultdict(list)
+        for index, image in enumerate(images):
+            by_shape[tuple(math.ceil(side / multiple) for side in image.shape[1:])].append(index)
+        detected = {}
+        for indices in by_shape.values():
+            inputs = [{"image": images[index]} for index in indices]
+            if isinstance(self.model, GeneralizedRCNN):  # Postprocessing would paste the masks.
+                outputs = self.model.inference(inputs, do_postprocess=False)
+            else:
+                outputs = [output["instances"] for output in self.model(inputs)]
+            detected.update(zip(indices, map(from_instances, outputs), strict=True))
+        return [detected[index] for index in range(len(images))]
 
-    def predict_whole(self, rgb: np.ndarray) -> Instances:
-        sample = self.mapper.from_pixels(rgb, {})
-        if not isinstance(self.model, GeneralizedRCNN):
-            return self.model([sample])[0]["instances"].to("cpu")
-        found = self.model.inference([sample], do_postprocess=False)[0].to("cpu")
-        if found.has("pred_masks"):  # Under another name, so that they are not pasted.
-            found.mask_probs = found.get_fields().pop("pred_masks")[:, 0]
-        return with_box_masks(detector_postprocess(found, *rgb.shape[:2]))
+
+def from_instances(instances: Instances) -> Detections:
+    """Convert a model's output, whose masks are still probabilities within their boxes."""
+    instances = instances.to("cpu")
+    boxes, masks, keypoints = instances.pred_boxes.tensor.numpy(), None, None
+    if instances.has("pred_masks"):
+        masks = one_part_masks(boxes, instances.pred_masks[:, 0].float().numpy())
+    if instances.has("pred_keypoints"):
+        keypoints = instances.pred_keypoints.float().numpy()
+    scores, classes = instances.scores.float().numpy(), instances.pred_classes.numpy()
+    return Detections(boxes, scores, classes, masks, keypoints)
 
 
-def with_box_masks(found: Instances) -> Instances:
-    if found.has("mask_probs"):
-        parts = zip(
-            found.pred_boxes.tensor.tolist(), found.get_fields().pop("mask_probs"), strict=True
-        )
-        found.pred_masks = BoxMasks([[part] for part in parts], found.image_size)
-    return found
+def to_instances(found: Detections, size: tuple[int, int]) -> Instances:
+    """Convert the detections of an image of this height and width to Detectron2's type."""
+    instances = Instances(
+        size,
+        pred_boxes=Boxes(torch.from_numpy(found.boxes)),
+        scores=torch.from_numpy(found.scores),
+        pred_classes=torch.from_numpy(found.classes),
+    )
+    if found.masks is not None:
+        instances.pred_masks = BoxMasks(found.masks, size)
+    if found.keypoints is not None:
+        instances.pred_keypoints = torch.from_numpy(found.keypoints)
+    return instances
 
 
 def coco_results(found: Instances, image_id: Any = None) -> list[dict[str, Any]]:
+    """Return the detections in COCO's results format."""
     masks = found.get_fields().get("pred_masks")
     if not isinstance(masks, BoxMasks):
         return instances_to_coco_json(found, image_id)

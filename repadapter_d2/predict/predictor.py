@@ -13,7 +13,7 @@ from ..config.validate import check_ranges
 from ..config.values import coerce_value
 from ..data.images import Picture, picture_to_rgb
 from ..methods.base import CannotMerge
-from ..runs.load import load_model
+from ..runs.load import load_model, read_model_file
 from ..runs.trained_model import deployed_threshold
 from ..utils.seeds import preserve_global_state
 from .model import InferenceModel
@@ -29,19 +29,23 @@ class Predictor:
         self, source: str | Path, device: str | torch.device | None = None, tile: int | None = None
     ) -> None:
         with preserve_global_state():
-            trained = load_model(source, device)
+            file = read_model_file(source)
+            trained = load_model(file, device)
             with contextlib.suppress(CannotMerge):  # Deep SNF predicts as it was trained.
                 trained = trained.merged()
             self.model, cfg = trained.detector(device)
+        trained_tile = cfg.INPUT.TILE
         if tile is not None:
             tile = coerce_value("The call", "INPUT.TILE", tile, default_values())
             cfg = with_overrides(cfg, {"INPUT.TILE": tile})
             check_ranges(cfg)
+        #: The weights file that `source` stands for, and its config.
+        self.path, self.cfg = file.path, cfg
         self.classes: list[str] = cfg.DATASETS.CLASSES
         #: The confidence from which a detection is worth keeping. Calls return lower ones too.
         self.threshold = deployed_threshold(cfg)
         self.pixel_range = cfg.INPUT.PIXEL_RANGE
-        self.inference_model = InferenceModel(self.model, cfg)
+        self.inference_model = InferenceModel(self.model, cfg, trained_tile)
 
     def __call__(self, image: Picture) -> Instances:
         """Return the detections in the image's own pixels. On tiles, masks stay `BoxMasks`."""
@@ -52,4 +56,4 @@ class Predictor:
 
     def read(self, image: Picture) -> np.ndarray:
         """Return the image as the model takes it: (H, W, 3) uint8 RGB."""
-        return picture_to_rgb(image, self.pixel_range)
+        return picture_to_rgb(image, self.pixel_range, self.cfg.INPUT.BANDS)

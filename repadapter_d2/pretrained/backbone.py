@@ -1,4 +1,4 @@
-"""Hold a file's ResNet against the one that the config describes."""
+"""Check a file's ResNet against the config, and build it as a stock module."""
 
 import torch
 from detectron2.config import CfgNode
@@ -39,15 +39,16 @@ def check_backbone(weights: Weights, cfg: CfgNode) -> None:
 
 
 def plain_resnet(weights: Weights, cfg: CfgNode) -> ResNet:
-    """A stock ResNet with FrozenBN that holds its own copy of the trunk."""
+    """Return a stock ResNet with FrozenBN that holds its own copy of the weights."""
     check_backbone(weights, cfg)
     resnet = _empty_resnet(cfg)
-    trunk = {name: weights.backbone[name].clone() for name in resnet.state_dict()}
-    resnet.load_state_dict(trunk, assign=True)
+    state = {name: weights.backbone[name].clone() for name in resnet.state_dict()}
+    resnet.load_state_dict(state, assign=True)
     return resnet.eval().requires_grad_(False)
 
 
 def _empty_resnet(cfg: CfgNode) -> ResNet:
+    """Build the config's ResNet without storage, with C4's res5 as a stage of it."""
     stages = [*cfg.MODEL.RESNETS.OUT_FEATURES]
     if cfg.MODEL.ROI_HEADS.NAME == "Res5ROIHeads":
         stages.append("res5")

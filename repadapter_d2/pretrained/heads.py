@@ -14,54 +14,58 @@ from .weights import Weights
 
 Layer = dict[str, Tensor]  # Such as {"weight": ..., "norm.bias": ...}.
 
-_TRUNK = r"backbone\.(bottom_up|stem|res\d)\.|roi_heads\.res5\."
+_RESNET_KEY = r"backbone\.(bottom_up|stem|res\d)\.|roi_heads\.res5\."
 _PLAIN = {"weight", "bias"}
 _WITH_BATCH_NORM = {"weight", "norm.weight", "norm.bias", "norm.running_mean", "norm.running_var"}
 
 
 @torch.no_grad()
 def load_heads(model: nn.Module, weights: Weights, cfg: CfgNode) -> list[str]:
-    """Load each layer whole or not at all; return the non-trunk parameters that were not loaded."""
-    parameters = [name for name, _ in model.named_parameters() if not re.match(_TRUNK, name)]
+    """Load each layer whole or not at all; return the names of the parameters not loaded."""
+    parameters = [name for name, _ in model.named_parameters() if not re.match(_RESNET_KEY, name)]
     if not weights.heads:
         return parameters
     state = model.state_dict()
-    targets = _by_layer({key: state[key] for key in state if not re.match(_TRUNK, key)})
-    sources = _by_layer(weights.heads)
+    targets = _group_by_layer({key: state[key] for key in state if not re.match(_RESNET_KEY, key)})
+    sources = _group_by_layer(weights.heads)
     rows = match_classes(weights, cfg)
-    if rows.are_related and not rows.are_same:
+    if rows.share_a_class and not rows.are_same:
         known = [
-            n for n, old in zip(cfg.DATASETS.CLASSES, rows.old, strict=False) if old is not None
+            name
+            for name, index in zip(cfg.DATASETS.CLASSES, rows.source_indices, strict=False)
+            if index is not None
         ]
-        logger.info(f"Keeping what the weights know of {len(known)} classes: {_listed(known)}")
+        logger.info(
+            f"Keeping the pretrained outputs of {len(known)} classes: {_shortened_list(known)}"
+        )
 
-    fresh: dict[str, list[str]] = defaultdict(list)
+    not_loaded: dict[str, list[str]] = defaultdict(list)
     for name, target in targets.items():
-        source = _convert(sources.get(name, {}), target)
+        source = _convert_bias_or_norm(sources.get(name, {}), target)
         if not source:
-            fresh["not in the file"].append(name)
+            not_loaded["not in the file"].append(name)
         elif source.keys() != target.keys():
-            fresh["another kind of normalisation"].append(name)
+            not_loaded["another kind of normalisation"].append(name)
         elif any(source[key].shape[1:] != target[key].shape[1:] for key in target):
-            fresh["another shape"].append(name)
-        elif (moved := rows.carry(name, source, target)) is None:
-            fresh["other classes"].append(name)
+            not_loaded["another shape"].append(name)
+        elif (moved := rows.remap_layer(name, source, target)) is None:
+            not_loaded["other classes"].append(name)
         elif any(moved[key].shape != target[key].shape for key in target):
-            fresh["another shape"].append(name)
+            not_loaded["another shape"].append(name)
         else:
             # Not load_state_dict: FrozenBatchNorm2d resets the statistics that it is not given.
             for key, tensor in target.items():
                 tensor.copy_(moved[key])
 
-    for reason, names in fresh.items():
-        logger.info(f"Starting afresh ({reason}): {_listed(names)}")
+    for reason, names in not_loaded.items():
+        logger.info(f"Starting afresh ({reason}): {_shortened_list(names)}")
     if unused := [name for name in sources if name not in targets]:
-        logger.info(f"Left out, since this model has no such layers: {_listed(unused)}")
-    skipped = {name for names in fresh.values() for name in names}
-    return [name for name in parameters if _split(name)[0] in skipped]
+        logger.info(f"Left out, since this model has no such layers: {_shortened_list(unused)}")
+    skipped = {name for names in not_loaded.values() for name in names}
+    return [name for name in parameters if _split_key(name)[0] in skipped]
 
 
-def _convert(source: Layer, target: Layer) -> Layer:
+def _convert_bias_or_norm(source: Layer, target: Layer) -> Layer:
     """Turn a bias into a BatchNorm, or the reverse, keeping the function in evaluation mode."""
     if source.keys() == _PLAIN and target.keys() == _WITH_BATCH_NORM:
         ones = torch.ones_like(source["bias"])
@@ -69,7 +73,7 @@ def _convert(source: Layer, target: Layer) -> Layer:
             "weight": source["weight"],
             "norm.weight": ones,
             "norm.bias": source["bias"],
-            "norm.running_mean": 0 * ones,
+            "norm.running_mean": torch.zeros_like(ones),
             "norm.running_var": ones - EPS,
         }
     if source.keys() == _WITH_BATCH_NORM and target.keys() == _PLAIN:
@@ -81,20 +85,21 @@ def _convert(source: Layer, target: Layer) -> Layer:
     return source
 
 
-def _split(key: str) -> tuple[str, str]:
-    """Such as ("backbone.fpn_output2", "norm.bias")."""
+def _split_key(key: str) -> tuple[str, str]:
+    """Return a key's layer and tensor, such as ("backbone.fpn_output2", "norm.bias")."""
     layer = re.sub(r"(\.norm)?\.\w+$", "", key)
     return layer, key[len(layer) + 1 :]
 
 
-def _by_layer(tensors: dict[str, Tensor]) -> dict[str, Layer]:
+def _group_by_layer(tensors: dict[str, Tensor]) -> dict[str, Layer]:
     layers: dict[str, Layer] = {}
     for key, tensor in tensors.items():
         if not re.search(r"\.(cell_anchors\.\d+|num_batches_tracked)$", key):  # Not learned.
-            layer, name = _split(key)
+            layer, name = _split_key(key)
             layers.setdefault(layer, {})[name] = tensor
     return layers
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+def _shortened_list(names: list[str]) -> str:
+    shown = ", ".join(names[:4])
+    return shown if len(names) <= 4 else f"{shown} and {len(names) - 4} more"

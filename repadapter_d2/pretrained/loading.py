@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..utils.logs import logger
 from .backbone import plain_resnet
 from .heads import load_heads
-from .preprocessing import is_mirrored
+from .preprocessing import only_reverses_channels
 from .rescaling import is_folded, reestimate, rescale_filters
 from .weights import Weights
 
@@ -22,23 +22,25 @@ Batches = Callable[[], Iterable[Tensor]]
 def load_weights(
     model: Any, weights: Weights, cfg: CfgNode, batches: Batches, filter_norm: float = 0.0
 ) -> list[str]:
-    """Load the trunk and the heads that fit; return the non-trunk parameters left as they were.
+    """Load the ResNet, and the heads that fit. Return the names of the parameters not loaded.
 
     Args:
         model: a detector on its device, whose ResNet is stock or adapted.
         batches: gives preprocessed images [N, 3, H, W] on that device. It is called, once and on
             every rank, only if folded statistics have to be re-estimated.
-        filter_norm: if positive, the L2 norm that the trunk's filters are rescaled to.
+        filter_norm: if positive, the L2 norm that the ResNet's filters are rescaled to.
     """
     plain = plain_resnet(weights, cfg).to(model.device)
-    if is_mirrored(cfg, weights.preprocessing):
+    if weights.preprocessing and only_reverses_channels(cfg, weights.preprocessing):
         plain.stem.conv1.weight.copy_(plain.stem.conv1.weight.flip(1))
     logger.info(f"Loading {weights.description}")
     not_loaded = load_heads(model, weights, cfg)
-    _unfold(model, plain, not_loaded, cfg, batches)
+    _reestimate_folded_layers(model, plain, not_loaded, cfg, batches)
     if filter_norm > 0:
-        batch = cfg.MODEL.RESNETS.NORM != "FrozenBN"
-        dead = sum(rescale_filters(conv, filter_norm, batch) for conv in _convolutions(plain))
+        batch_statistics = cfg.MODEL.RESNETS.NORM != "FrozenBN"
+        dead = sum(
+            rescale_filters(conv, filter_norm, batch_statistics) for conv in _convolutions(plain)
+        )
         logger.debug(f"Rescaled the filters to norm {filter_norm:g}, except {dead} near-dead ones")
 
     resnet = getattr(model.backbone, "bottom_up", model.backbone)
@@ -48,11 +50,13 @@ def load_weights(
     return not_loaded
 
 
-def _unfold(
+def _reestimate_folded_layers(
     model: Any, plain: ResNet, not_loaded: list[str], cfg: CfgNode, batches: Batches
 ) -> None:
-    """Re-estimate the folded layers, of the trunk and the FPN, that will see batch statistics."""
-    norms = [conv.norm for conv in _convolutions(plain) if cfg.MODEL.RESNETS.NORM != "FrozenBN"]
+    """Give real statistics to the folded layers of the ResNet and FPN that will train with BN."""
+    norms = []
+    if cfg.MODEL.RESNETS.NORM != "FrozenBN":
+        norms = [conv.norm for conv in _convolutions(plain)]
     norms += [
         conv.norm
         for name, conv in model.backbone.named_children()
@@ -61,7 +65,7 @@ def _unfold(
     ]
     if not (folded := [norm for norm in norms if is_folded(norm)]):
         return
-    with _running_on(model.backbone, plain) as backbone:
+    with _with_resnet(model.backbone, plain) as backbone:
         images = reestimate(folded, backbone, batches())
     if images:
         logger.debug(
@@ -70,8 +74,8 @@ def _unfold(
 
 
 @contextmanager
-def _running_on(backbone: Any, plain: ResNet) -> Iterator[nn.Module]:
-    """The backbone in evaluation mode, with `plain` in place of its ResNet."""
+def _with_resnet(backbone: Any, plain: ResNet) -> Iterator[nn.Module]:
+    """Yield the backbone in evaluation mode, with `plain` in place of its ResNet."""
     if not hasattr(backbone, "bottom_up"):
         yield plain
         return

@@ -74,7 +74,7 @@ _RESTRICTED_PICKLE = SimpleNamespace(
 
 
 def read_file(path: str | Path) -> Any:
-    """The content of a PyTorch, safetensors or pickle file, told apart by their first bytes."""
+    """Return the content of a PyTorch, safetensors or pickle file, whatever its suffix."""
     try:
         with Path(path).open("rb") as file:
             return _read(file)
@@ -84,6 +84,7 @@ def read_file(path: str | Path) -> Any:
 
 
 def _read(file: IO[bytes]) -> Any:
+    """Choose the loader by the file's first bytes."""
     head = file.read(tarfile.BLOCKSIZE)
     file.seek(0)
     if not head:
@@ -109,6 +110,7 @@ def _read(file: IO[bytes]) -> Any:
 
 
 def _read_torch(file: IO[bytes]) -> Any:
+    """Load a file of `torch.save`'s. Objects of foreign classes become `Inert`."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # About what the lines below deal with.

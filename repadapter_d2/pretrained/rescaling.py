@@ -11,13 +11,13 @@ from ..utils.comm import all_gather
 
 EPS = 1e-5  # Of every BatchNorm that Detectron2 builds.
 # Below this variance eps takes part in the normalisation, which then depends on the filter's norm.
-_LEAST_VARIANCE = 100 * EPS
+_MIN_VARIANCE = 100 * EPS
 # A folded layer's variance is a placeholder, so there only the filter's size shows it to be dead.
-_LARGEST_SCALE = 1e6
+_MAX_SCALE = 1e6
 
 
 def is_folded(norm: Any) -> bool:
-    """Whether a BatchNorm's statistics are the placeholders 0 and 1 (or 1 - eps)."""
+    """Return whether a BatchNorm's statistics are the placeholders 0 and 1 (or 1 - eps)."""
     return not norm.running_mean.any() and bool((norm.running_var - 1).abs().max() < 10 * EPS)
 
 
@@ -33,10 +33,10 @@ def reestimate(
     moments = {norm: torch.zeros(3, len(norm.weight)).double() for norm in norms}
 
     def record(norm: nn.Module, inputs: tuple[Tensor]) -> None:
-        variance, mean = (
-            torch.stack(torch.var_mean(inputs[0], (0, 2, 3), correction=0)).cpu().double()
-        )
-        moments[norm] += inputs[0][:, 0].numel() * torch.stack([mean**0, mean, variance + mean**2])
+        (x,) = inputs
+        variance, mean = torch.stack(torch.var_mean(x, (0, 2, 3), correction=0)).cpu().double()
+        count = x[:, 0].numel()
+        moments[norm] += count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
 
     images = 0
     with contextlib.ExitStack() as hooks:
@@ -45,16 +45,20 @@ def reestimate(
         for batch in batches:
             forward(batch)
             images += len(batch)
-    counts, sums = zip(*all_gather((images, list(moments.values()))), strict=True)
-    for index, norm in enumerate(norms if any(counts) else []):
-        count, total, squares = torch.stack([s[index] for s in sums]).sum(0).to(norm.weight.device)
+    rank_images, rank_moments = zip(*all_gather((images, list(moments.values()))), strict=True)
+    if not any(rank_images):
+        return 0
+    for index, norm in enumerate(norms):
+        pooled = torch.stack([each[index] for each in rank_moments]).sum(0)
+        count, total, squares = pooled.to(norm.weight.device)
         mean = total / count
         # The biased variance, since that is what training mode divides by.
         _set_statistics(norm, mean, (squares / count - mean**2).clamp(min=0))
-    return sum(counts)
+    return sum(rank_images)
 
 
 def _set_statistics(norm: Any, mean: Tensor, variance: Tensor) -> None:
+    """Set a BN's statistics, and change its weight and bias so that its output stays."""
     slope = norm.weight / (norm.running_var.double() + norm.eps).sqrt()
     norm.bias.copy_(norm.bias + slope * (mean - norm.running_mean))
     norm.weight.copy_(slope * (variance + norm.eps).sqrt())
@@ -68,9 +72,9 @@ def rescale_filters(conv: Any, filter_norm: float, batch_statistics: bool = True
     norm = conv.norm
     variance = norm.running_var.double()
     scale = filter_norm / conv.weight.double().flatten(1).norm(dim=1)
-    alive = scale < _LARGEST_SCALE
+    alive = scale < _MAX_SCALE
     if batch_statistics:
-        alive &= variance * scale.clamp(max=1) ** 2 > _LEAST_VARIANCE
+        alive &= variance * scale.clamp(max=1) ** 2 > _MIN_VARIANCE
     scale = scale.where(alive, 1.0)
     conv.weight.copy_(conv.weight * scale.view(-1, 1, 1, 1))
     norm.weight.copy_(

@@ -22,7 +22,7 @@ _MODULE_SLOTS = ("_modules", "_parameters", "_buffers")
 
 @dataclass
 class Candidate:
-    """The tensors under one prefix, in Detectron2's names."""
+    """A ResNet in a file: the tensors under one prefix, renamed to Detectron2's names."""
 
     prefix: str
     scheme: str
@@ -30,6 +30,7 @@ class Candidate:
 
     @property
     def label(self) -> str:
+        """Its name for MODEL.WEIGHTS_KEY."""
         return self.prefix.rstrip(".") or "."
 
     @property
@@ -42,7 +43,7 @@ class Candidate:
         match = re.fullmatch(r"(|.*\.)backbone\.(bottom_up\.)?", self.prefix)
         return match[1] if match and self.scheme == "Detectron2" else None
 
-    def has_part(self, words: set[str]) -> bool:
+    def prefix_has_any(self, words: set[str]) -> bool:
         return not words.isdisjoint(self.prefix.split("."))
 
     def equals(self, other: "Candidate") -> bool:
@@ -51,8 +52,8 @@ class Candidate:
         )
 
 
-def flatten(content: Any, key: str = "", parents: tuple = ()) -> Iterator[tuple[str, Tensor]]:
-    """Every floating-point tensor or array in nested containers, as float32 by its dotted path."""
+def find_tensors(content: Any, key: str = "", parents: tuple = ()) -> Iterator[tuple[str, Tensor]]:
+    """Yield each floating-point tensor or array in nested containers, with its dotted path."""
     if isinstance(content, np.ndarray) and content.dtype.kind == "f":
         yield key, torch.from_numpy(content.astype(np.float32))
     elif isinstance(content, Tensor) and content.is_floating_point():
@@ -60,27 +61,27 @@ def flatten(content: Any, key: str = "", parents: tuple = ()) -> Iterator[tuple[
     elif isinstance(content, dict | list | tuple) and id(content) not in parents:
         for name, value in content.items() if isinstance(content, dict) else enumerate(content):
             path = key if name in _MODULE_SLOTS else f"{key}.{name}".lstrip(".")
-            yield from flatten(value, path, (*parents, id(content)))
+            yield from find_tensors(value, path, (*parents, id(content)))
 
 
-def choose_trunk(tensors: dict[str, Tensor], path: Path, wanted: str) -> Candidate:
-    """The ResNet to start from. `wanted` is MODEL.WEIGHTS_KEY: a prefix, or a part of one."""
+def choose_resnet(tensors: dict[str, Tensor], path: Path, wanted: str) -> Candidate:
+    """Return the ResNet to start from. `wanted` is MODEL.WEIGHTS_KEY: a prefix, or part of one."""
     found = _candidates(tensors)
     if not found:
         sample = f", such as {', '.join(list(tensors)[:3])}" if tensors else ""
         raise UserError(f"{path} holds no ResNet. It has {len(tensors)} tensors{sample}.")
     choice = found
     if wanted:
-        choice = [each for each in found if each.label == (wanted.strip(".") or ".")] or [
-            each for each in found if f".{wanted.strip('.')}." in f".{each.prefix}"
-        ]
+        name = wanted.strip(".")
+        exact = [each for each in found if each.prefix.rstrip(".") == name]
+        choice = exact or [each for each in found if f".{name}." in f".{each.prefix}"]
         if not choice:
             raise UserError(
                 f"MODEL.WEIGHTS_KEY '{wanted}' matches no ResNet in {path}. It holds: "
                 + ", ".join(each.label for each in found)
             )
-    choice = [each for each in choice if not each.has_part(_LAST_CHOICE)] or choice
-    choice = [each for each in choice if each.has_part(_FIRST_CHOICE)] or choice
+    choice = [each for each in choice if not each.prefix_has_any(_LAST_CHOICE)] or choice
+    choice = [each for each in choice if each.prefix_has_any(_FIRST_CHOICE)] or choice
     if not all(choice[0].equals(other) for other in choice[1:]):
         raise UserError(
             f"{path} holds several ResNets. Set MODEL.WEIGHTS_KEY to one of: "
@@ -90,6 +91,7 @@ def choose_trunk(tensors: dict[str, Tensor], path: Path, wanted: str) -> Candida
 
 
 def _candidates(tensors: dict[str, Tensor]) -> list[Candidate]:
+    """Group the tensors that have a ResNet's names by their prefix and naming scheme."""
     groups: dict[tuple[str, str], Candidate] = {}
     for key, tensor in tensors.items():
         if (parsed := parse_key(key)) is None or key.endswith("num_batches_tracked"):

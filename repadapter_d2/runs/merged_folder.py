@@ -1,6 +1,5 @@
 """Write merged/: a detector that stock Detectron2 builds and loads without this package."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +7,20 @@ import yaml
 from detectron2.config import CfgNode
 
 from ..data.splitting import ImageSplit
-from ..utils.files import save_to_bytes, write_atomically, write_json
+from ..pretrained.reading import read_file
+from ..utils.files import save_to_bytes
 from .merging import as_float32, model_metadata, stock_settings
+from .model_folder import SCRIPT_NAME, Content, json_text, write_model_folder
 from .split import encode_split
 from .verify_merge import build_verified_stock_model, copy_with_stock_resnet
+
+#: The metadata for which a merged folder gets an infer.py, and the words for each.
+BEYOND_STOCK = {
+    "tile": "tiles",
+    "pixel_range": "pixel range",
+    "bands": "bands",
+    "cross_class_nms": "NMS across classes",
+}
 
 
 def write_merged(
@@ -41,17 +50,19 @@ def write_merged(
 def write_merged_files(
     folder: Path, cfg: CfgNode, weights: bytes | memoryview, lazy_config: bool = False
 ) -> None:
-    """Write `weights` as model.pth, with config.yaml and classes.json."""
-    config = yaml.safe_dump(stock_settings(cfg), default_flow_style=None)
-    # A new folder appears whole. In an existing one, the weights change in one rename.
-    target = folder if folder.exists() else folder.with_name(f".{folder.name}.partial")
-    try:
-        if not lazy_config:
-            write_atomically(target / "config.yaml", config)
-        write_json(target / "classes.json", cfg.DATASETS.CLASSES)
-        write_atomically(target / "model.pth", weights)
-        if target != folder:
-            target.rename(folder)
-    finally:
-        if target != folder:
-            shutil.rmtree(target, ignore_errors=True)
+    """Write `weights` as model.pth, with config.yaml, classes.json and, if needed, infer.py."""
+    files: dict[str, Content] = {"classes.json": json_text(cfg.DATASETS.CLASSES)}
+    script = None
+    if not lazy_config:
+        files["config.yaml"] = yaml.safe_dump(stock_settings(cfg), default_flow_style=None)
+        if BEYOND_STOCK.keys() & model_metadata(cfg).keys():
+            script = "infer_detectron2.py"
+    write_model_folder(folder, {**files, "model.pth": weights}, script)
+
+
+def loader_additions(folder: Path) -> list[str]:
+    """Return, in words, what a merged folder's infer.py adds to stock Detectron2, if it has one."""
+    if not (folder / SCRIPT_NAME).exists():
+        return []
+    metadata = read_file(folder / "model.pth")["repadapter"]
+    return [words for name, words in BEYOND_STOCK.items() if name in metadata]

@@ -22,8 +22,10 @@ OPTIONAL_METADATA = {
     "categories": "DATASETS.CATEGORIES",
     "keypoints": "DATASETS.KEYPOINTS",
     "pixel_range": "INPUT.PIXEL_RANGE",
+    "bands": "INPUT.BANDS",
     "tile": "INPUT.TILE",
     "threshold": "TEST.THRESHOLD",
+    "cross_class_nms": "TEST.CROSS_CLASS_NMS",
 }
 #: MODEL.WEIGHTS in merged/config.yaml. Detectron2 cannot name a file relative to its config. A path
 #: would lead a copy of the folder to another model's weights, and "" would run random ones. With

@@ -80,13 +80,16 @@ def reload_run_data(
     `data` is used if the run's own dataset folder no longer exists.
     """
     if data and not Path(cfg.DATASETS.DIR).exists():
-        moved = {f"DATASETS.{key}": "" for key in PATH_KEYS} | {
-            "DATASETS.DIR": str(data),
-            "DATASETS.EXTRA_DIRS": [],
-        }
-        cfg = with_overrides(cfg, moved)
+        cfg = with_data_folder(cfg, data)
     datasets = load_datasets(
         with_overrides(cfg, {"DATASETS.EVAL_SPLIT": "val"}), model_split=split or NOT_TRAINED
     )
     names = {"DATASETS.TRAIN": datasets.train_names, "DATASETS.TEST": datasets.test_names}
     return with_overrides(cfg, names)
+
+
+def with_data_folder(cfg: CfgNode, folder: str | Path) -> CfgNode:
+    """Return the config with `folder` in place of all of its data."""
+    paths = {f"DATASETS.{key}": "" for key in PATH_KEYS}
+    folders = {"DATASETS.DIR": str(Path(folder).expanduser().absolute()), "DATASETS.EXTRA_DIRS": []}
+    return with_overrides(cfg, paths | folders)

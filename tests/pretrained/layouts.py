@@ -172,6 +172,7 @@ def write_c4_detector(state, path):
     trunk = renamed(for_msra_input(state), detectron2_names)
     place = {name: "roi_heads." if name.startswith("res5") else "backbone." for name in trunk}
     torch.save({"model": {place[name] + name: trunk[name] for name in trunk}}, path)
+    path.with_name("config.yaml").write_text("MODEL: {MASK_ON: true}")
 
 
 # Each layout's writer, and the convention that its network was trained with.

@@ -63,8 +63,8 @@ def test_each_class_keeps_its_rows_by_name_also_from_coco(known):
         assert not any(new[1].equal(rows) for rows in old[:count])
         assert "cls_score" not in key or new[3].equal(old[count])
     layer = "roi_heads.box_predictor.cls_score"
-    mask_probs = (after[f"{layer}.weight"].sum(1) + after[f"{layer}.bias"]).softmax(0)
-    assert mask_probs[1] / mask_probs[3] == pytest.approx(0.01, rel=1e-4)
+    probabilities = (after[f"{layer}.weight"].sum(1) + after[f"{layer}.bias"]).softmax(0)
+    assert probabilities[1] / probabilities[3] == pytest.approx(0.01, rel=1e-4)
 
 
 def test_class_agnostic_head_is_kept_for_other_classes():
@@ -84,9 +84,9 @@ def test_layers_that_one_side_lacks_are_reported(log):
 
 def test_plain_resnet_leaves_every_other_parameter_unloaded():
     cfg, target = narrow_config(C4), narrow_detector(C4, seed=1)
-    trunk = narrow_detector().backbone.bottom_up.state_dict()
-    not_loaded = load_weights(target, find_weights(trunk, "trunk.pth", cfg), cfg, no_batches)
-    assert target.roi_heads.res5[2].conv3.weight.equal(trunk["res5.2.conv3.weight"])
+    backbone = narrow_detector().backbone.bottom_up.state_dict()
+    not_loaded = load_weights(target, find_weights(backbone, "backbone.pth", cfg), cfg, no_batches)
+    assert target.roi_heads.res5[2].conv3.weight.equal(backbone["res5.2.conv3.weight"])
     assert {name.split(".")[1] for name in not_loaded} == {"rpn_head", "box_predictor", "mask_head"}
 
 

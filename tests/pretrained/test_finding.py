@@ -42,9 +42,9 @@ def test_trunk_is_found_under_any_prefix_and_container(state):
 def test_pickled_module_and_half_precision_are_read(tmp_path):
     model = ResNet(BasicBlock, [1, 1, 1, 1]).half()
     torch.save(model, tmp_path / "whole.pt")
-    trunk = find(read_file(tmp_path / "whole.pt")).backbone
+    backbone = find(read_file(tmp_path / "whole.pt")).backbone
     expected = renamed(model.float().state_dict(), detectron2_names)
-    torch.testing.assert_close(trunk, expected, rtol=0, atol=0)
+    torch.testing.assert_close(backbone, expected, rtol=0, atol=0)
 
 
 def test_container_that_holds_itself_is_read(state):
@@ -104,7 +104,7 @@ def test_another_depth_is_refused(found, configured, timm_resnet):
         ({"bn1.running_var": -torch.ones(64)}, r"damaged: stem\.conv1\.norm\.running_var"),
     ],
 )
-def test_variant_or_damaged_trunk_is_refused(change, cause, state):
+def test_variant_or_damaged_backbone_is_refused(change, cause, state):
     with pytest.raises(UserError, match=cause):
         check_backbone(find(state | change), config(18))
 
@@ -116,9 +116,9 @@ def test_group_norm_is_refused(state):
 
 @pytest.mark.parametrize("key", ["res2.0.conv1.tuned.weight", "stem.conv1.lora.a", "res3.1.flow.m"])
 def test_adapter_tensors_are_refused_not_dropped(key, state):
-    trunk = renamed(state, detectron2_names) | {key: torch.ones(1)}
+    backbone = renamed(state, detectron2_names) | {key: torch.ones(1)}
     with pytest.raises(UserError, match=f"adapter tensors such as {key}"):
-        find({"model": under("backbone.bottom_up.", trunk)})
+        find({"model": under("backbone.bottom_up.", backbone)})
 
 
 @pytest.mark.parametrize("content", [None, 3, {}, {"patch_embed.weight": torch.ones(1)}])

@@ -1,7 +1,9 @@
 import json
+import shlex
 
 import pytest
 import torch
+import yaml
 
 from repadapter_d2 import UserError
 from repadapter_d2.pretrained.weights import find_weights
@@ -35,10 +37,56 @@ def test_no_weights_give_detectron2s_defaults(tmp_path, log):
     assert "WARNING" not in log.text
 
 
-@pytest.mark.parametrize("content", [DETECTOR, DETECTRON2])
-def test_unrecorded_preprocessing_is_assumed_aloud(content, tmp_path, log):
+def with_stem_statistics(mean, variance):
+    norm = {"weight": 0.3, "bias": 0.0, "running_mean": mean, "running_var": variance}
+    stem = {f"bn1.{name}": torch.full((2,), value) for name, value in norm.items()}
+    return TORCHVISION | stem | {"conv1.weight": torch.ones(2, 1, 1, 1)}
+
+
+ZOO = {"__author__": "Detectron2 Model Zoo"}
+GROUPED = torch.ones(8, 2, 3, 3)
+UNKNOWN = {
+    "a detector": DETECTOR,
+    "Detectron2's names": DETECTRON2,
+    "the zoo's ResNeXt": ZOO | DETECTOR | {"model.backbone.bottom_up.res2.0.conv2.weight": GROUPED},
+    "the zoo's SyncBN": ZOO | DETECTOR | {"model.backbone.fpn_output2.norm.bias": torch.ones(1)},
+    "Caffe2's ResNeXt": {"conv1_w": torch.ones(1), "res2_0_branch2b_w": GROUPED},
+    "renamed Caffe weights": with_stem_statistics(0.5, 58.0**2),
+    "renamed and folded": with_stem_statistics(0.0, 1.0),
+}
+
+
+@pytest.mark.parametrize("layout", UNKNOWN)
+def test_unknown_preprocessing_is_refused_with_keys_that_work(layout, tmp_path, log):
+    with pytest.raises(UserError, match="does not show which preprocessing") as refusal:
+        resolve(UNKNOWN[layout], tmp_path)
+    for line, expected in zip(str(refusal.value).splitlines()[1:], (BGR, RGB), strict=True):
+        words = shlex.split(line.partition(": ")[2])
+        typed = dict(zip(words[::2], map(yaml.safe_load, words[1::2]), strict=True))
+        assert resolve(UNKNOWN[layout], tmp_path, typed) == expected
+    with pytest.raises(UserError, match=r"defaults: MODEL\.RESNETS\.STRIDE_IN_1X1 True\n"):
+        resolve(UNKNOWN[layout], tmp_path, typed | {"MODEL.RESNETS.STRIDE_IN_1X1": None})
+    assert "WARNING" not in log.text
+
+
+def test_layouts_that_fix_the_preprocessing(tmp_path, log):
+    assert resolve(ZOO | DETECTOR, tmp_path) == BGR
+    assert resolve(with_stem_statistics(0.5, 2.0), tmp_path) == RGB
+    assert "WARNING" not in log.text
+
+
+def test_an_exported_backbone_has_its_preprocessing_beside_it(tmp_path):
+    (tmp_path / "backbone.json").write_text(json.dumps(RECORD))
+    weights = find_weights(UNKNOWN["renamed and folded"], tmp_path / "backbone.pth", config())
+    assert weights.preprocessing.std == [4, 5, 6]
+
+
+def test_a_detector_without_statistics_is_not_assumed_to_have_batch_norm(tmp_path):
+    content = DETECTOR | {"model.backbone.bottom_up.stem.conv1.norm.weight": torch.ones(1)}
+    with pytest.raises(UserError, match="GroupNorm"):
+        resolve(content, tmp_path)
+    (tmp_path / "config.yaml").write_text("MODEL: {RESNETS: {NORM: FrozenBN}}")
     assert resolve(content, tmp_path) == BGR
-    assert "assuming Detectron2's default" in log.text
 
 
 def test_explicit_setting_wins_with_a_warning(tmp_path, log):

@@ -1,15 +1,22 @@
+import json
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import huggingface_hub
 import pytest
+import torch
 from detectron2.checkpoint.catalog import ModelCatalog
 from detectron2.utils.file_io import Detectron2Handler
+from huggingface_hub.errors import EntryNotFoundError
 
 from repadapter_d2 import UserError
+from repadapter_d2.pretrained import hub
 from repadapter_d2.pretrained.sources import OFFICIAL_DOWNLOADS, fetch
+from repadapter_d2.pretrained.weights import find_weights
 from repadapter_d2.runs.folder import RunFolder
+
+from .support import config
 
 
 @pytest.fixture
@@ -96,3 +103,53 @@ def test_a_hub_revision_and_an_offline_cache(tmp_path, monkeypatch):
     assert fetch(f"hf://owner/name@{commit}/model.safetensors") == snapshot / "model.safetensors"
     with pytest.raises(UserError, match="Cannot fetch"):
         fetch("hf://owner/name")
+
+
+@pytest.fixture
+def mock_hub(tmp_path, monkeypatch):
+    """One repository's files by name, which are downloaded into a cache of the hub's layout."""
+    files = {}
+
+    def download(repository, name, repo_type, revision):
+        if name not in files:
+            raise EntryNotFoundError(f"{name} is absent")
+        cache = tmp_path / f"{repo_type}s--{repository.replace('/', '--')}"
+        path = cache / "snapshots" / (revision or "main").replace("/", "_") / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(files[name]))
+        return str(path)
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    return files
+
+
+@pytest.mark.parametrize(
+    ("address", "cached"),
+    [
+        ("hf://o/n", "models--o--n/snapshots/main/model.safetensors"),
+        ("hf://models/o/n/", "models--o--n/snapshots/main/model.safetensors"),
+        ("hf://o/n@refs/pr/1", "models--o--n/snapshots/refs_pr_1/model.safetensors"),
+        ("hf://o/n@refs%2Fpr%2F1/a", "models--o--n/snapshots/refs_pr_1/a/pytorch_model.bin"),
+        ("hf://datasets/o/n@v1/b.pth", "datasets--o--n/snapshots/v1/b.pth"),
+    ],
+)
+def test_hub_addresses(mock_hub, tmp_path, address, cached):
+    mock_hub.update(dict.fromkeys(["model.safetensors", "a/pytorch_model.bin", "b.pth"]))
+    assert fetch(address) == tmp_path / cached
+
+
+@pytest.mark.parametrize(
+    ("configs", "mean"),
+    [
+        ({"a/b/config.json": 0.2, "config.json": 0.4}, 51),
+        ({"config.json": 0.4}, 102),
+        ({"a/config.json": 0.6, "other/config.json": 0.4}, 153),
+        ({}, 123.675),
+    ],
+)
+def test_hub_weights_in_a_subfolder_get_the_nearest_config(mock_hub, configs, mean):
+    mock_hub.update({name: {"pretrained_cfg": {"mean": [x] * 3}} for name, x in configs.items()})
+    mock_hub["a/b/model.safetensors"] = None
+    path = fetch("hf://owner/name/a/b/model.safetensors")
+    content = {"conv1.weight": torch.ones(1), "layer1.0.conv1.weight": torch.ones(1)}
+    assert find_weights(content, path, config()).preprocessing.mean[0] == mean

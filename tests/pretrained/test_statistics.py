@@ -12,6 +12,7 @@ from torch.nn import functional
 from repadapter_d2.engine.launch import process_group
 from repadapter_d2.modeling.builders import build_repadapter_resnet_fpn_backbone
 from repadapter_d2.pretrained.loading import load_weights
+from repadapter_d2.pretrained.origin import MSRA
 from repadapter_d2.pretrained.rescaling import reestimate, rescale_filters
 from repadapter_d2.pretrained.weights import find_weights
 
@@ -34,6 +35,7 @@ def without_gradients():
 
 def start(content, cfg, batches=no_batches, filter_norm=0.0):
     weights = find_weights(content, "absent/model.pth", cfg)
+    weights.preprocessing = weights.preprocessing or MSRA
     set_preprocessing(cfg, weights)
     model = build_model(cfg)
     load_weights(model, weights, cfg, batches, filter_norm)

@@ -2,9 +2,7 @@
 
 import argparse
 
-from ..shared import (
-    RUN_HELP,
-)
+from ..shared import RUN_HELP
 
 EXAMPLE = "output/mine --format onnx"
 
@@ -15,15 +13,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="RUN", help=RUN_HELP)
     add("--format", choices=formats, default="detectron2")
     add("--output", metavar="DIR", help="a new folder (default: one in the run folder)")
+    add("--threshold", type=float, metavar="T", help="the confidence threshold to store")
+    add("--data", metavar="DIR", help="the run's dataset folder, if it has moved")
     add("--config-file", metavar="YAML", help="only for another trainer's checkpoint")
     add("--device", default="cpu", help="where a TorchScript file is to run (default: cpu)")
     add("--int8", action="store_true", help="quantise an ONNX file, and measure what that costs")
+    add(
+        "--no-resize",
+        action="store_true",
+        help="leave the antialiased Resize, which TensorRT rejects, out of an ONNX file",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     from ...export.formats import export_model
 
     folder = export_model(
-        args.source, args.format, args.output, args.config_file, args.device, args.int8
+        args.source,
+        args.format,
+        args.output,
+        config_file=args.config_file,
+        device=args.device,
+        int8=args.int8,
+        threshold=args.threshold,
+        data=args.data,
+        resize=not args.no_resize,
     )
     print("Wrote", folder)
