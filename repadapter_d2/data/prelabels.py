@@ -28,6 +28,11 @@ def label_folder(root: Path) -> Path:
             f"{root} is the output of `predict`, and has no pre-labels. Predict with --labels, or "
             "add --resume to the same command if it was stopped."
         )
+    if more := sorted(path.name for path in root.glob(f"{DATASET_FOLDER}-[0-9]*") if path.is_dir()):
+        raise UserError(
+            f"{root} has pre-labels in {', '.join([DATASET_FOLDER, *more])}. Give each of those "
+            "folders its own --data."
+        )
     return root / DATASET_FOLDER
 
 

@@ -1,0 +1,93 @@
+"""Collect pre-labelled images in a hidden folder, which becomes dataset/ once it is whole."""
+
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from detectron2.structures import Instances
+
+from ..data.masks import mask_extent
+from ..data.prelabels import DATASET_FOLDER, record_prelabels
+from ..data.samples import Label, Sample
+from ..utils.files import PARTIAL, report_write_errors, write_atomically
+from .inputs import UniqueNames
+from .journal import Result
+from .writers import IMAGES, WRITERS, LabelScheme
+
+
+class PrelabelDataset:
+    """The pre-labels of one output folder. `earlier` are the results of its earlier tries."""
+
+    def __init__(
+        self, output: Path, format: str, scheme: LabelScheme, earlier: Iterable[Result]
+    ) -> None:
+        self.output, self.format, self.scheme = output, format, scheme
+        self.partial = output / f".{DATASET_FOLDER}{PARTIAL}"
+        # Each image needs a label file of its own, which is named by its stem. Tools take
+        # labels/classes.txt for the class names.
+        self.stems = UniqueNames(["classes", *(Path(x.prelabel_image).stem for x in earlier)])
+
+    def add_image(self, stem: str, suffix: str, content: bytes) -> str:
+        """Store an image, and return its name in the dataset."""
+        name = self.stems.claim(stem) + suffix
+        write_atomically(self.partial / IMAGES / name, content)
+        return name
+
+    def finish(self, results: Iterable[Result]) -> Path | None:
+        """Label the images that were stored, and give the folder its name. None if it has none.
+
+        An existing dataset/ may hold corrections, so further images go to dataset-2/.
+        """
+        images = self.partial / IMAGES
+        samples = [
+            self._sample(result, images / result.prelabel_image)
+            for result in results
+            if (images / result.prelabel_image).is_file()
+        ]
+        if not samples:
+            return None
+        numbered = (f"{DATASET_FOLDER}-{number}" for number in itertools.count(2))
+        folders = (self.output / name for name in itertools.chain([DATASET_FOLDER], numbered))
+        folder = next(each for each in folders if not each.exists())
+        with report_write_errors(folder):
+            # A kill can leave an image that has no result, which would pass for background.
+            for stray in set(images.iterdir()) - {sample.path for sample in samples}:
+                stray.unlink()
+            record_prelabels(self.partial, samples)
+            WRITERS[self.format](self.partial, samples, self.scheme)
+            self.partial.rename(folder)
+        return folder
+
+    def _sample(self, result: Result, path: Path) -> Sample:
+        labels = [Label("", **fields) for fields in result.prelabels]
+        for label in labels:
+            label.name = self.scheme.spelling(label.name)
+        return Sample(Path(), path.name, path.name, path, (result.width, result.height), labels)
+
+
+def as_prelabels(instances: Instances, classes: list[str]) -> list[dict[str, Any]]:
+    """Return the fields of a `Label` for each detection. Masks become polygons."""
+    labels = []
+    for index, box in enumerate(instances.pred_boxes.tensor.tolist()):
+        x0, y0, x1, y1 = box = [round(value, 2) for value in box]
+        if min(x1 - x0, y1 - y0) < 1:  # Too thin to see in a labelling tool, or to learn from.
+            continue
+        label: dict[str, Any] = {"name": classes[instances.pred_classes[index]], "box": box}
+        if instances.has("pred_masks"):
+            polygons = instances.pred_masks.polygons(index) or [[x0, y0, x1, y0, x1, y1, x0, y1]]
+            label["segmentation"] = polygons
+            label["box"] = [round(value, 2) for value in mask_extent(polygons) or box]
+            label["area"] = sum(map(_polygon_area, polygons))
+        if instances.has("pred_keypoints"):
+            points = instances.pred_keypoints[index].tolist()
+            # COCO's visibility 2 is "labelled and visible".
+            label["keypoints"] = [v for x, y, _ in points for v in (round(x, 2), round(y, 2), 2)]
+        labels.append(label)
+    return labels
+
+
+def _polygon_area(polygon: list[float]) -> float:
+    x, y = np.reshape(polygon, (-1, 2)).T
+    return abs(float(x @ np.roll(y, 1) - y @ np.roll(x, 1))) / 2
