@@ -128,8 +128,9 @@ def test_four_ways_agree_on_tiles_of_a_16_bit_image(source, scenes, tmp_path):
     for kind, packages in blocked.items():
         folder = export_model(source, kind)
         moved = folder.rename(tmp_path / f"moved_{kind}")
+        absent = [*packages, "repadapter_d2"]
         code = (
-            f"import sys, pickle; sys.modules.update(dict.fromkeys({[*packages, 'repadapter_d2']}))\n"
+            f"import sys, pickle; sys.modules.update(dict.fromkeys({absent}))\n"
             "from infer import Detector\n"
             "pickle.dump(Detector()('../photo.png', 0), open('found', 'wb'))"
         )

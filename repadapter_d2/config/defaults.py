@@ -107,6 +107,11 @@ def add_keys(cfg: CfgNode) -> None:
     solver.OPTIMIZER = "SGD"
     # Multiplies the ResNet's learning rate, whatever the method.
     solver.BACKBONE_LR_FACTOR = 1.0
+    # Train only the FPN and the heads for this many steps, with no jitter, before the ResNet trains
+    # too. Each of the two phases has its own warm-up and cosine decay.
+    solver.FROZEN_ITERS = 0
+    # Memory for the ResNet's features, while it is frozen. They are rounded to 8 bits. 0: no cache.
+    solver.FEATURE_CACHE_MB = 0
     # Run each device's images of a step in this many parts, to save memory.
     solver.ACCUMULATE = 1
     # Stop after this many validations with no better AP. 0: never.

@@ -13,6 +13,7 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
+from ..config.nodes import with_overrides
 from ..utils.logs import logger
 from ..utils.seeds import derive_seed, reseed
 from ..utils.signals import workers_ignore_signals
@@ -46,6 +47,11 @@ class Batches:
         self.size = cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
         self.pin_memory = cfg.MODEL.DEVICE != "cpu" and torch.accelerator.is_available()
         self.mapper = Mapper(cfg, True, extra=augmentations)
+        # The frozen phase has no jitter, so that images recur and their features can be cached.
+        no_jitter = with_overrides(cfg, {"INPUT.SCALE_JITTER": 0.0, "INPUT.COLOR_JITTER": 0.0})
+        self.frozen_steps = cfg.SOLVER.FROZEN_ITERS
+        self.frozen_mapper = Mapper(no_jitter, True, extra=augmentations)
+        self.frozen_mapper.training_images = self.mapper.training_images
         records = training_records(cfg.DATASETS.TRAIN, self.loader.FILTER_EMPTY_ANNOTATIONS)
         self.records = DatasetFromList(records, copy=False)
         #: What Detectron2 groups a batch by. With no grouping, all are alike.
@@ -83,7 +89,9 @@ class Batches:
     def __getitem__(self, key: tuple[str, int, list[dict[str, int]]]) -> list[Record]:
         name, number, entries = key
         reseed(self.seed, self.rank, name, number)
-        return self.mapper.batch([self.records[entry["index"]] for entry in entries])
+        is_frozen = name == "training" and number < self.frozen_steps
+        mapper = self.frozen_mapper if is_frozen else self.mapper
+        return mapper.batch([self.records[entry["index"]] for entry in entries])
 
     def sampler(self, seed: int) -> Iterable[int]:
         """Build the config's sampler with a seed, which Detectron2's own loader cannot be given."""

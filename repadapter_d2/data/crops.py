@@ -1,13 +1,11 @@
 """Training tiles: square crops of images that are too large to shrink."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from detectron2.structures import BoxMode
 from pycocotools import mask as mask_util
 
-from .images import read_rgb
 from .masks import to_rle
 from .run_lengths import mask_at
 from .samples import Record, non_crowd_annotations
@@ -16,14 +14,6 @@ from .samples import Record, non_crowd_annotations
 FRACTION_ON_OBJECTS = 0.8
 #: An object is labelled in a tile that holds at least this fraction of its box.
 MIN_VISIBLE_FRACTION = 0.25
-
-
-class Crops:
-    def __init__(self, side: int, pixel_range: Sequence[float]) -> None:
-        self.side, self.pixel_range = side, pixel_range
-
-    def __call__(self, path: str, record: Record) -> tuple[np.ndarray, Record]:
-        return random_tile(read_rgb(path, self.pixel_range), record, self.side)
 
 
 def random_tile(pixels: np.ndarray, record: Record, side: int) -> tuple[np.ndarray, Record]:

@@ -220,7 +220,7 @@ def keys_of_each_folder(keys: CfgNode) -> list[CfgNode]:
     """Return the DATASETS keys for DIR and for each of EXTRA_DIRS. PATH_KEYS apply to DIR only."""
     if not all(isinstance(folder, str) and folder for folder in keys.EXTRA_DIRS):
         raise UserError(f"DATASETS.EXTRA_DIRS is {keys.EXTRA_DIRS!r}; it takes a list of folders.")
-    no_paths = dict.fromkeys(PATH_KEYS, "") | {"EXTRA_DIRS": []}
+    no_paths: dict[str, object] = {**dict.fromkeys(PATH_KEYS, ""), "EXTRA_DIRS": []}
     return [
         with_overrides(keys, {"EXTRA_DIRS": []}),
         *(with_overrides(keys, no_paths | {"DIR": folder}) for folder in keys.EXTRA_DIRS),

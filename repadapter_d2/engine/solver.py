@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.solver import build_lr_scheduler
+from detectron2.solver import LRMultiplier, WarmupParamScheduler, build_lr_scheduler
+from fvcore.common.param_scheduler import CompositeParamScheduler, CosineParamScheduler
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -24,6 +25,8 @@ LAST_LAYERS = (
     "predictor",
     "lowres",
 )
+#: After a frozen phase the heads have learned, so the learning rate rises only to this fraction.
+SECOND_PHASE_PEAK = 0.5
 
 
 def autocast_dtype(cfg: CfgNode) -> torch.dtype | None:
@@ -35,6 +38,27 @@ def autocast_dtype(cfg: CfgNode) -> torch.dtype | None:
         return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
     native = torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float16
+
+
+def build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
+    """Build Detectron2's schedule or, for a cosine over two phases, one cosine for each."""
+    solver = cfg.SOLVER
+    frozen, total = solver.FROZEN_ITERS, solver.MAX_ITER
+    if not (0 < frozen < total and solver.LR_SCHEDULER_NAME == "WarmupCosineLR"):
+        return build_lr_scheduler(cfg, optimizer)
+    phases = [
+        WarmupParamScheduler(
+            CosineParamScheduler(peak, 0),
+            solver.WARMUP_FACTOR,
+            min(solver.WARMUP_ITERS / steps, 0.1),
+            solver.WARMUP_METHOD,
+        )
+        for steps, peak in ((frozen, 1.0), (total - frozen, SECOND_PHASE_PEAK))
+    ]
+    lengths = [frozen / total, 1 - frozen / total]
+    return LRMultiplier(
+        optimizer, CompositeParamScheduler(phases, lengths, ["rescaled"] * 2), total
+    )
 
 
 class Solver:
@@ -55,7 +79,7 @@ class Solver:
         self.clipping = cfg.SOLVER.CLIP_GRADIENTS
         if self.clipping.CLIP_TYPE not in ("value", "norm"):
             raise UserError("SOLVER.CLIP_GRADIENTS.CLIP_TYPE must be value or norm.")
-        self.scheduler = build_lr_scheduler(cfg, self.optimizer)
+        self.scheduler = build_scheduler(cfg, self.optimizer)
 
     def _build_optimizer(self, solver: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         """Build the optimizer, with a few parameter groups where Detectron2 has one per tensor."""
@@ -161,7 +185,7 @@ class Solver:
 
     def reschedule(self, cfg: CfgNode, step: int) -> None:
         """Switch to the learning rate schedule of `cfg`, at `step`."""
-        self.scheduler = build_lr_scheduler(cfg, self.optimizer)
+        self.scheduler = build_scheduler(cfg, self.optimizer)
         self._set_learning_rates(step)
 
     def _set_learning_rates(self, step: int) -> None:

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -25,6 +26,7 @@ from ..utils.comm import any_rank, gather
 from ..utils.errors import Diverged
 from ..utils.logs import logger
 from ..utils.seeds import reseed
+from .frozen_backbone import FrozenBackbone
 from .solver import Solver
 
 #: Metrics are read from the device, and written, every this many steps and at each checkpoint.
@@ -54,9 +56,15 @@ class Trainer(TrainerBase):
         self.signal_received, self.stopping = 0, False
         #: Each iteration and its losses, while they are still on the device.
         self.unread_losses: list[tuple[int, dict[str, torch.Tensor]]] = []
+        self.frozen_backbone: FrozenBackbone | None = None
         if comm.get_world_size() > 1:
             ids = [torch.cuda.current_device()] if self.model.device.type == "cuda" else None
-            self.parallel = DistributedDataParallel(self.model, ids, broadcast_buffers=False)
+            self.parallel = DistributedDataParallel(
+                self.model,
+                ids,
+                broadcast_buffers=False,
+                find_unused_parameters=self.start_iter < cfg.SOLVER.FROZEN_ITERS,
+            )
         if resumed:
             self.solver.resume(resumed.solver, min(resumed.step, self.max_iter - 1))
             if len(resumed.rank_statistics) == comm.get_world_size():
@@ -83,19 +91,33 @@ class Trainer(TrainerBase):
                 self.after_train()
 
     def is_due(self, step: int, period: int) -> bool:
-        """Return whether `step` is the last one or a multiple of `period`, if that is not 0."""
-        return step == self.max_iter or (period > 0 and step % period == 0)
+        """Return whether `step` is the last or, unless `period` is 0, a multiple or a phase's end."""
+        if step == self.max_iter:
+            return True
+        return period > 0 and (step % period == 0 or step == self.cfg.SOLVER.FROZEN_ITERS)
 
     def checkpoint_is_due(self, step: int) -> bool:
         periods = self.cfg.SOLVER.CHECKPOINT_PERIOD, self.cfg.TEST.EVAL_PERIOD
         return any(self.is_due(step, period) for period in periods)
+
+    def backbone_for_this_step(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the ResNet runs folded and cached, if this step freezes it."""
+        solver = self.cfg.SOLVER
+        always_frozen = self.cfg.MODEL.TRANSFER.METHOD == "frozen" and solver.FEATURE_CACHE_MB
+        if not (always_frozen or self.iter < solver.FROZEN_ITERS):
+            self.frozen_backbone = None  # Which frees the cache.
+            return contextlib.nullcontext()
+        if self.frozen_backbone is None:
+            self.frozen_backbone = FrozenBackbone(self.solver.resnet, self.cfg)
+        return self.frozen_backbone.in_place_of_resnet()
 
     def run_step(self) -> None:
         start = time.perf_counter()
         batch = next(self.batches)
         data_time = time.perf_counter() - start
         try:
-            losses = self.solver.backward(self.parallel, to_device(batch, self.model.device))
+            with self.backbone_for_this_step():
+                losses = self.solver.backward(self.parallel, to_device(batch, self.model.device))
         except FloatingPointError as error:  # The RPN's own check
             raise self.divergence_error(self.iter) from error
 

@@ -1,12 +1,13 @@
 """Score predictions against the checked data, by each benchmark's own protocol."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog, build_detection_test_loader
 from detectron2.evaluation import DatasetEvaluator
@@ -15,7 +16,7 @@ from detectron2.utils import comm
 from ..data.dataset_folder import names_a_folder
 from ..data.mapper import Mapper
 from ..data.samples import Record
-from ..predict.model import InferenceModel
+from ..predict.model import InferenceModel, PreparedImage
 from ..utils.files import write_json
 from ..utils.logs import logger
 from ..utils.progress import ProgressBar
@@ -101,12 +102,16 @@ def evaluate_dataset(cfg: CfgNode, model: InferenceModel, name: str) -> EvalResu
     if not isinstance(official, CocoEvaluator):
         # The error analysis needs COCO's matching, whatever protocol gives the scores.
         evaluators.append(CocoEvaluator(name, official.classes, model_tasks(cfg), False, []))
-    loader = build_detection_test_loader(cfg, name, mapper=partial(with_pixels, model.mapper))
-    with workers_ignore_signals(loader) as batches:
-        for (record,) in ProgressBar(batches, "Scoring", len(loader), unit="image"):
-            instances = model(record.pop("pixels").numpy())
+    mapper = partial(prepare_record, model.mapper, model.prepare)
+    loader = build_detection_test_loader(cfg, name, mapper=mapper)
+    with workers_ignore_signals(loader) as stream:
+        records = (
+            record for (record,) in ProgressBar(stream, "Scoring", len(loader), unit="image")
+        )
+        while batch := list(itertools.islice(records, 1 if model.tile else model.batch_size)):
+            detected = model.predict_batch([record.pop("image") for record in batch])
             for evaluator in evaluators:
-                evaluator.process([record], [{"instances": instances}])
+                evaluator.process(batch, [{"instances": instances} for instances in detected])
     all_scores = [evaluator.evaluate() for evaluator in evaluators]
     if not comm.is_main_process():
         return None
@@ -120,6 +125,8 @@ def describe_dataset(name: str) -> str:
     return f"the {split} split" if split else name
 
 
-def with_pixels(mapper: Mapper, record: Record) -> Record:
-    """Return the record with its image at full size, and without labels, for a loader worker."""
-    return {**record, "annotations": [], "pixels": torch.tensor(mapper.read(record))}
+def prepare_record(
+    mapper: Mapper, prepare: Callable[[np.ndarray], PreparedImage], record: Record
+) -> Record:
+    """Return the record with its image resized for the model, and without labels, in a worker."""
+    return {**record, "annotations": [], "image": prepare(mapper.read(record))}

@@ -32,7 +32,8 @@ def write_onnx_folder(
     folder: Path, graph: bytes, cfg: CfgNode, resize: bool, others: dict[str, str] | None = None
 ) -> None:
     """Write model.onnx, model.json, infer.py and any `others`, by their names."""
-    files = {"model.onnx": graph, "model.json": json_text(onnx_description(cfg, resize))}
+    description = json_text(onnx_description(cfg, resize))
+    files: dict[str, bytes | str] = {"model.onnx": graph, "model.json": description}
     write_model_folder(folder, {**files, **(others or {})}, script="infer_onnx.py")
 
 

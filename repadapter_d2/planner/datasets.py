@@ -37,7 +37,7 @@ def apply_categories(cfg: CfgNode, datasets: Datasets, earlier: Sequence[Any] = 
 
     A class that they lack gets the next free number.
     """
-    categories = [list(each) for each in datasets.categories or earlier]
+    categories: list[list[Any]] = [list(each) for each in datasets.categories or earlier]
     if categories:
         listed = {normalize_class_name(name) for _, name in categories}
         numbers = [number for number, _ in categories if isinstance(number, int)]

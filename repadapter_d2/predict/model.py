@@ -109,7 +109,7 @@ class InferenceModel:
         by_shape = defaultdict(list)
         for index, image in enumerate(images):
             by_shape[tuple(math.ceil(side / multiple) for side in image.shape[1:])].append(index)
-        detected = {}
+        detected: dict[int, Detections] = {}
         for indices in by_shape.values():
             inputs = [{"image": images[index]} for index in indices]
             if isinstance(self.model, GeneralizedRCNN):  # Postprocessing would paste the masks.

@@ -12,9 +12,8 @@ from ..utils.errors import Interrupted, UserError
 from ..utils.files import require_empty, whole_folder
 from ..utils.logs import logger
 from ..utils.output_marker import read_marker, write_marker
-from ..utils.progress import ProgressBar
-from .inputs import Input, find_inputs
-from .job import Job, Settings, UnusableFile
+from .inputs import find_inputs
+from .job import Job, Settings
 from .journal import Journal
 from .tables import write_tables
 from .writers import WRITERS
@@ -55,7 +54,7 @@ def predict_files(
         # Files that only an earlier try was given keep their results.
         keys = list(dict.fromkeys([*(each.key for each in inputs), *journal.progress]))
         try:
-            failures = _process_all(job, inputs)
+            job.run(inputs)
         except KeyboardInterrupt:
             write_tables(output, journal, keys, predictor.classes, threshold)
             message = f"Stopped. The results so far are in {output}. Add --resume to go on."
@@ -64,12 +63,12 @@ def predict_files(
         dataset = job.dataset.finish(job.results()) if job.dataset else None
 
     logger.info(
-        f"Predicted on {len(inputs) - len(failures)} of {len(inputs)} files, at a confidence "
+        f"Predicted on {len(inputs) - len(job.failures)} of {len(inputs)} files, at a confidence "
         f"threshold of {threshold:g}. The results are in {output}."
     )
     if dataset:
         logger.info(f"Pre-labels: {dataset}. Correct them in the order of {output / 'review.csv'}.")
-    return failures
+    return job.failures
 
 
 def _check_arguments(threshold: float | None, labels: str | None, every: int) -> None:
@@ -121,14 +120,3 @@ def _hash_weights(predictor: Predictor) -> str:
     for tensor in predictor.model.state_dict().values():
         digest.update(tensor.cpu().numpy().tobytes())
     return digest.hexdigest()
-
-
-def _process_all(job: Job, inputs: list[Input]) -> dict[Path, str]:
-    failures = {}
-    for source in ProgressBar(inputs, "Predicting", unit="file"):
-        try:
-            job.process(source)
-        except UnusableFile as error:
-            logger.warning(f"Skipping {source.path}: {error}")
-            failures[source.path] = str(error)
-    return failures

@@ -25,9 +25,9 @@ from ..utils.progress import ProgressBar
 from .dataset import PrelabelDataset, as_prelabels
 from .inputs import SUFFIXES, Input, UniqueNames
 from .journal import Journal, Result
-from .label_scheme import read_label_scheme
 from .review import make_thumbnail
 from .video import VideoWriter
+from .writers import LabelScheme
 
 #: A batch ends once its images have this many pixels, since they are all held at full size.
 MAX_BATCH_PIXELS = 50_000_000
@@ -73,7 +73,7 @@ class Job:
         self.failures: dict[Path, str] = {}
         self.dataset = None
         if settings.labels:
-            scheme = read_label_scheme(predictor.cfg)
+            scheme = LabelScheme.of(predictor.cfg)
             self.dataset = PrelabelDataset(output, settings.labels, scheme, self.results())
 
     def results(self) -> Iterator[Result]:
@@ -126,12 +126,15 @@ class Job:
                         rgb = self.predictor.read(source.path)
                     yield source, rgb
 
+    def _predict(self, images: list[np.ndarray]) -> list[Instances]:
+        return self.model.predict_batch([self.model.prepare(rgb) for rgb in images])
+
     def _process_images(self, batch: list[tuple[Input, np.ndarray]]) -> None:
         """Predict on a batch. If that fails, try each image alone, so that the others go on."""
         found: list[Instances | None] = [None] * len(batch)
         if len(batch) > 1:
             with contextlib.suppress(Exception):
-                found = list(self.model.predict_batch([rgb for _, rgb in batch]))
+                found = list(self._predict([rgb for _, rgb in batch]))
         for (source, rgb), instances in zip(batch, found, strict=True):
             with self._record_failure(source):
                 self._process_image(source, rgb, instances)
@@ -153,6 +156,7 @@ class Job:
             suffix = source.path.suffix if is_known else source.name.suffix
             result.prelabel_image = self.dataset.add_image(source.name.stem, suffix, content)
         self.journal.add(source.key, result)
+        self.journal.finish(source.key)
 
     def _process_video(self, source: Input) -> None:
         """Write the video with its detections drawn and, beside it, a line for each frame."""
@@ -188,7 +192,7 @@ class Job:
         stored = {frame.number: self.journal.result(source.key, frame.number) for frame, _ in batch}
         new = [rgb for frame, rgb in batch if not stored[frame.number]]
         with blame_the_file():
-            found = iter(self.model.predict_batch(new) if new else [])
+            found = iter(self._predict(new))
         for frame, rgb in batch:
             if result := stored[frame.number]:
                 instances = _as_instances(result, self.settings.threshold)

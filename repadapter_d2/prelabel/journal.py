@@ -94,7 +94,7 @@ class Journal(contextlib.closing):
                 yield result
 
     def _line_at(self, offset: int) -> bytes:
-        with open(self.file.fileno(), "rb", closefd=False) as reader:  # noqa: PTH123
+        with open(self.file.fileno(), "rb", closefd=False) as reader:
             reader.seek(offset)
             return reader.readline()
 

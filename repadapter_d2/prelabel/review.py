@@ -39,9 +39,9 @@ def rank_images(corrections: list[float], thumbnails: list[bytes]) -> list[tuple
     if not corrections:
         return []
     base = np.array(corrections) + MIN_PRIORITY
-    pixels = np.frombuffer(b"".join(thumbnails), np.uint8).reshape(len(base), -1)
+    levels = np.frombuffer(b"".join(thumbnails), np.uint8).reshape(len(base), -1)
     # Centred, so that float32 holds the sums of squares exactly.
-    pixels = pixels.astype(np.float32) - 128
+    pixels = levels.astype(np.float32) - 128
     squares = np.square(pixels).sum(axis=1)
     contrast = pixels.reshape(len(base), -1, 3).var(axis=1).mean(axis=1).clip(MIN_CONTRAST**2)
     different = DIFFERENT_SCENE**2 * contrast * pixels.shape[1]

@@ -126,7 +126,7 @@ def write_labelme(folder: Path, samples: list[Sample], scheme: LabelScheme) -> N
         shapes = []
         for index, label in enumerate(sample.labels):
             parts = label.segmentation or [label.box]
-            shape = {
+            shape: dict[str, Any] = {
                 "label": label.name,
                 "group_id": index if len(parts) > 1 else None,
                 "shape_type": "polygon" if label.segmentation else "rectangle",
@@ -134,9 +134,15 @@ def write_labelme(folder: Path, samples: list[Sample], scheme: LabelScheme) -> N
             }
             shapes += [{**shape, "points": np.reshape(part, (-1, 2)).tolist()} for part in parts]
         width, height = _size(sample)
-        document = {"version": "5.0.0", "flags": {"model-labelled": True}, "shapes": shapes}
-        document |= {"imagePath": sample.listed_name, "imageData": None}
-        document |= {"imageHeight": height, "imageWidth": width}
+        document = {
+            "version": "5.0.0",
+            "flags": {"model-labelled": True},
+            "shapes": shapes,
+            "imagePath": sample.listed_name,
+            "imageData": None,
+            "imageHeight": height,
+            "imageWidth": width,
+        }
         write_json(folder / IMAGES / f"{Path(sample.listed_name).stem}.json", document)
     # For LabelMe's --labels, which then offers every class.
     write_atomically(folder / "labels.txt", "".join(f"{name}\n" for _, name in scheme.categories))

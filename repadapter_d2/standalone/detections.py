@@ -36,14 +36,19 @@ class Detections:
         self, scale: tuple[float, float] = (1, 1), shift: tuple[float, float] = (0, 0)
     ) -> "Detections":
         """Return the detections with each (x, y) scaled and then shifted."""
-        box_scale, box_shift = np.float32([*scale, *scale]), np.float32([*shift, *shift])
+        box_scale, box_shift = (
+            np.array([*scale, *scale], np.float32),
+            np.array([*shift, *shift], np.float32),
+        )
         masks, keypoints = self.masks, self.keypoints
         if masks is not None:
             masks = [
                 [(box * box_scale + box_shift, probs) for box, probs in parts] for parts in masks
             ]
         if keypoints is not None:
-            keypoints = keypoints * np.float32([*scale, 1]) + np.float32([*shift, 0])
+            keypoints = keypoints * np.array([*scale, 1], np.float32) + np.array(
+                [*shift, 0], np.float32
+            )
         boxes = self.boxes * box_scale + box_shift
         return replace(self, boxes=boxes, masks=masks, keypoints=keypoints)
 
@@ -54,8 +59,8 @@ class Detections:
 
     def clip(self, height: int, width: int) -> "Detections":
         """Return the detections with their boxes cut to the image, less those left empty."""
-        boxes = self.boxes.clip(0, np.float32([width, height, width, height]))
-        return replace(self, boxes=boxes).select((boxes[:, 2:] > boxes[:, :2]).all(axis=1))
+        boxes = self.boxes.clip(0, np.array([width, height, width, height], np.float32))
+        return replace(self, boxes=boxes).select(np.all(boxes[:, 2:] > boxes[:, :2], axis=1))
 
 
 def concatenate_detections(groups: list[Detections]) -> Detections:

@@ -13,6 +13,7 @@ def resize_for_model(rgb: np.ndarray, short_side: int, longest_side: int) -> np.
         return rgb
     height, width = rgb.shape[:2]
     scale = short_side / min(height, width)
+    size: tuple[float, float]
     size = (scale * width, short_side) if height < width else (short_side, scale * height)
     if max(size) > longest_side:
         scale = longest_side / max(size)

@@ -31,7 +31,7 @@ def detect_on_tiles(
     """
     height, width = pixels.shape[:2]
     corners = list(itertools.product(tile_starts(width, tile), tile_starts(height, tile)))
-    windows = np.float32([[x, y, x + tile, y + tile] for x, y in corners])
+    windows = np.array([[x, y, x + tile, y + tile] for x, y in corners], np.float32)
     interiors = _tile_interiors(windows, height, width)
     per_tile, is_cut = [], []
     crops = (_pad(pixels[y : y + tile, x : x + tile], pad_to) for x, y in corners)
@@ -72,7 +72,7 @@ def _is_inside(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
     """Return (boxes, regions): whether the box lies wholly in the region."""
     starts_inside = boxes[:, None, :2] >= regions[:, :2]
     ends_inside = boxes[:, None, 2:] <= regions[:, 2:]
-    return (starts_inside & ends_inside).all(axis=2)
+    return np.all(starts_inside & ends_inside, axis=2)
 
 
 def _group_by_object(per_tile: list[Detections], windows: np.ndarray) -> list[list[int]]:

@@ -10,9 +10,13 @@ def browser():
     playwright = pytest.importorskip("playwright.sync_api", reason="the page tests need Playwright")
     names = ("chromium", "chromium-browser", "google-chrome")
     with playwright.sync_playwright() as driver:
-        path = next(filter(None, map(shutil.which, [*names, driver.chromium.executable_path])), None)
+        path = next(
+            filter(None, map(shutil.which, [*names, driver.chromium.executable_path])), None
+        )
         if not path:
-            pytest.skip("the page tests need Chromium: install it, or `playwright install chromium`")
+            pytest.skip(
+                "the page tests need Chromium: install it, or `playwright install chromium`"
+            )
         yield driver.chromium.launch(executable_path=path)
 
 

@@ -65,7 +65,9 @@ def assert_figures_agree(page, expected):
     rows = table(page, "matrix")
     matrix = np.array([[int(cell or 0) for cell in row[1:]] for row in rows])
     assert (matrix.trace(), matrix[:-1].sum(), matrix[:, :-1].sum()) == (tp, tp + fn, tp + fp)
-    for name, objects, *_, precision, recall, class_tp, class_fp, class_fn in table(page, "classes"):
+    for name, objects, *_, precision, recall, class_tp, class_fp, class_fn in table(
+        page, "classes"
+    ):
         i = [row[0] for row in rows].index(name)
         found, labelled, detected = matrix[i, i], matrix[i].sum(), matrix[:, i].sum()
         counts = [int(text) for text in (objects, class_tp, class_fp, class_fn)]
@@ -200,7 +202,9 @@ def test_a_page_at_its_size_limit_counts_all_and_says_what_it_shows(
     assert matrix.shape == (22, 22)
     assert matrix[:-1].sum() == scores["true_positives"] + scores["false_negatives"]
     page.locator("#totals button").nth(1).click()
-    assert re.match(rf"{scores['false_positives']} .* pictures of", page.text_content("#gallery-count"))
+    assert re.match(
+        rf"{scores['false_positives']} .* pictures of", page.text_content("#gallery-count")
+    )
 
 
 def test_masks_and_keypoints_are_drawn_where_they_are(open_page, tmp_path):
@@ -239,7 +243,9 @@ def test_a_run_is_watched_from_its_first_validation_and_trained_on(open_page, sc
     options = TINY | {"SOLVER.MAX_ITER": 2, "TEST.EVAL_PERIOD": 1}
     repadapter_d2.train(CONFIG, scenes, run, options, hooks=[Watch()])
     page = open_page(seen, PHONE)
-    assert re.match(r"Training: step 1 of 2, with about \d+ min left", page.text_content("#progress"))
+    assert re.match(
+        r"Training: step 1 of 2, with about \d+ min left", page.text_content("#progress")
+    )
     assert "2 steps of 2 images" in page.text_content("#plan")
     assert page.locator("polyline").count() == 3 and not scrolls_sideways(page)
     page.close()  # It would reload itself.

@@ -95,7 +95,7 @@ def _repair_sample(sample: Sample, masks: bool, problems: Problems) -> None:
 
 def _without_duplicates(sample: Sample, problems: Problems) -> list[Label]:
     """Return the image's labels without exact repeats, which no model could both find."""
-    seen = defaultdict(list)
+    seen: dict[tuple, list[tuple]] = defaultdict(list)
     unique = []
     for label in sample.labels:
         # Two objects can share a box, if their masks or keypoints differ.

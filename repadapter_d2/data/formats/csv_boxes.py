@@ -38,10 +38,10 @@ def find(root: Path, files: list[Path]) -> Candidates:
         for path in files
         if path.suffix.lower() in SUFFIXES
     }
-    by_split = defaultdict(list)
+    by_split: dict[str | None, list[Path]] = defaultdict(list)
     for path, named in tables.items():
         if columns := _columns_of_labels(path):
-            for split in _splits_in_column(path, columns) or [named]:
+            for split in [*_splits_in_column(path, columns)] or [named]:
                 by_split[split].append(path)
     found = {split: paths for split, paths in by_split.items() if split}
     if None in by_split:

@@ -36,7 +36,7 @@ def find(root: Path, files: list[Path]) -> Candidates:
 
     finder = FileFinder()
     images = filter(is_image, files)
-    labelled = {image: path for image in images if (path := find_label_file(image, finder))}
+    labelled = {image: file for image in images if (file := find_label_file(image, finder))}
     if not any(map(has_rows, labelled.values())):
         # The images may be missing or of a type that is not read, which `read` then reports.
         label_files = [path for path in files if "labels" in path.relative_to(root).parts]

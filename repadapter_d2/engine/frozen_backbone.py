@@ -1,0 +1,111 @@
+"""The ResNet while it does not train: folded, with no backward pass, and its features cached."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import ResNet, build_resnet_backbone
+from torch import Tensor
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from ..methods import build_method
+from ..methods.base import conv_layers
+from ..modeling.builders import memory_format
+
+#: The stride of a ResNet's last stage, to a multiple of which inference pads an image.
+PADDING = 32
+
+
+class CompactFeatures(NamedTuple):
+    """One stage's output for one image, in 8 bits. It follows a ReLU, so it is never negative."""
+
+    levels: Tensor
+    #: For each channel, the value of one level.
+    scale: Tensor
+
+    @classmethod
+    def of(cls, features: Tensor) -> "CompactFeatures":
+        scale = features.amax((2, 3), keepdim=True).float().clamp(min=1e-12) / 255
+        return cls((features / scale).round().to(torch.uint8), scale)
+
+    def expand(self) -> Tensor:
+        return self.levels * self.scale
+
+
+class FrozenBackbone:
+    """Computes the features of a model's ResNet as it is now, and keeps those that fit in a cache.
+
+    With SOLVER.FEATURE_CACHE_MB, each image is run alone and its features are rounded to 8 bits,
+    whether or not they are kept. So no result depends on what is in the cache, and resuming is exact.
+    """
+
+    def __init__(self, resnet: ResNet, cfg: CfgNode) -> None:
+        self.resnet, self.folded = resnet, folded_copy(resnet, cfg)
+        self.strides = {name: shape.stride for name, shape in resnet.output_shape().items()}
+        self.uses_cache = cfg.SOLVER.FEATURE_CACHE_MB > 0
+        self.free_bytes = cfg.SOLVER.FEATURE_CACHE_MB << 20
+        self.cache: dict[Any, dict[str, CompactFeatures]] = {}
+
+    @contextlib.contextmanager
+    def in_place_of_resnet(self) -> Iterator[None]:
+        """Answer the detector's calls to its ResNet."""
+        self.resnet.forward = self.features
+        try:
+            yield
+        finally:
+            del self.resnet.forward
+
+    @torch.no_grad()
+    def features(self, batch: Tensor) -> dict[str, Tensor]:
+        """Return each output stage's features for normalised, padded images of (N, 3, H, W)."""
+        if not self.uses_cache:
+            return self.folded(batch)
+        per_image = [self.image_features(without_padding(image)) for image in batch]
+        features = {}
+        for name, stride in self.strides.items():
+            height, width = (-(-side // stride) for side in batch.shape[2:])
+            maps = [each[name].expand() for each in per_image]
+            padded = [F.pad(x, (0, width - x.shape[3], 0, height - x.shape[2])) for x in maps]
+            features[name] = torch.cat(padded)
+        return features
+
+    def image_features(self, image: Tensor) -> dict[str, CompactFeatures]:
+        key = image.shape, hashlib.sha256(image.contiguous().cpu().numpy().data).digest()
+        if key in self.cache:
+            return self.cache[key]
+        outputs = self.folded(image[None])
+        features = {name: CompactFeatures.of(output) for name, output in outputs.items()}
+        size = sum(tensor.nbytes for stage in features.values() for tensor in stage)
+        # Nothing is evicted: each epoch visits every image, so any image is as good to keep.
+        if size <= self.free_bytes:
+            self.cache[key], self.free_bytes = features, self.free_bytes - size
+        return features
+
+
+def without_padding(image: Tensor) -> Tensor:
+    """Cut off the zeros that pad an image of (3, H, W) to its batch, down to a multiple of 32."""
+    is_filled = image.any(0)
+    height, width = (
+        int(is_filled.any(axis).cumsum(0).argmax()) // PADDING * PADDING + PADDING
+        for axis in (1, 0)
+    )
+    return image[:, :height, :width]
+
+
+def folded_copy(resnet: ResNet, cfg: CfgNode) -> ResNet:
+    """Return a plain ResNet with the same function, with each BN folded into its convolution."""
+    with torch.random.fork_rng(devices=[]):
+        plain = build_resnet_backbone(cfg, ShapeSpec(channels=len(cfg.MODEL.PIXEL_MEAN)))
+    plain.load_state_dict(build_method(cfg).merge(resnet))
+    for _, conv in conv_layers(plain):
+        norm, conv.norm = conv.norm, None
+        conv.weight, conv.bias = fuse_conv_bn_weights(
+            conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        )
+    device = next(resnet.parameters()).device
+    return plain.requires_grad_(False).to(device, memory_format=memory_format(cfg))

@@ -1,0 +1,66 @@
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import yaml
+from pycocotools.coco import COCO
+
+from repadapter_d2.data import check_folder
+from repadapter_d2.prelabel.review import make_thumbnail, rank_images
+
+from ..support import tiny_config, train
+from .support import predict, table
+
+
+@pytest.mark.parametrize("kind", ["coco", "yolo", "labelme"])
+def test_labels_pass_the_check_and_hold_the_detections(trained, scenes, tmp_path, kind):
+    images = sorted(scenes.glob("images/val_*"))
+    flags = ["--threshold", "0.1", "--labels", kind, "--no-pictures"]
+    assert predict(trained, images, tmp_path, *flags) == 0
+    report = check_folder(tmp_path / "dataset", masks=True)
+    wanted = Counter(row["class"] for row in table(tmp_path / "detections.csv"))
+    assert sum(report.objects.values(), Counter()) == wanted and wanted.total() > 5
+    assert sum(report.images.values()) == 6 and not list(tmp_path.glob("*.png"))
+
+
+def test_labels_keep_the_ids_order_and_spelling_of_the_training_labels(scenes, tmp_path):
+    names = ["Zebra Crossing", "never_used", "=apple"]
+    data = tmp_path / "data"
+    shutil.copytree(scenes / "images", data / "images")
+    (data / "labels").mkdir()
+    for image in (data / "images").iterdir():
+        (data / "labels" / f"{image.stem}.txt").write_text("0 .3 .3 .3 .3\n2 .7 .7 .3 .3\n")
+    (data / "data.yaml").write_text(yaml.safe_dump({"train": "images", "names": names}))
+    settings = {"MODEL.MASK_ON": False, "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0}
+    train(tiny_config(data, tmp_path / "run", settings))
+
+    image = scenes / "images/val_001.png"
+    for kind in ("yolo", "coco"):
+        flags = ["--labels", kind, "--threshold", "0"]
+        assert predict(tmp_path / "run", [image], data / kind, *flags) == 0
+    detected = [row["class"].lstrip("'") for row in table(data / "yolo/detections.csv")]
+    about = yaml.safe_load((data / "yolo/dataset/data.yaml").read_text())
+    assert about["names"] == dict(enumerate(names)) and "val" in about
+    assert (data / "yolo/dataset/classes.txt").read_text().splitlines() == names
+    rows = (data / "yolo/dataset/labels/val_001.txt").read_text().splitlines()
+    assert [names[int(row.split()[0])] for row in rows] == detected and detected
+    coco = COCO(data / "coco/dataset/labels.json")
+    assert [coco.cats[each["category_id"]]["name"] for each in coco.anns.values()] == detected
+    listed = json.loads((data / "coco/dataset/labels.json").read_bytes())["categories"]
+    assert [(each["id"], each["name"]) for each in listed] == list(enumerate(names))
+
+    # Both were written inside the user's folder, which still means the user's own labels.
+    assert sum(check_folder(data, masks=False).images.values()) == 30
+
+
+def test_the_top_of_the_review_is_not_filled_with_near_identical_frames():
+    rng = np.random.default_rng(0)
+    scenes = [rng.integers(0, 250, (8, 8, 3), np.uint8) for _ in range(4)]
+    frames = [scenes[0] + rng.integers(0, 3, (8, 8, 3), np.uint8) for _ in range(10)] + scenes[1:]
+    corrections = [5.0] * 10 + [1.0, 3.0, 2.0]
+    ranked = rank_images(corrections, [make_thumbnail(frame) for frame in frames])
+    order, priorities = zip(*ranked, strict=True)
+    assert order[:4] == (0, 11, 12, 10) and sorted(order) == list(range(13))
+    assert list(priorities) == sorted(priorities, reverse=True)

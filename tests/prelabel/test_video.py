@@ -1,0 +1,118 @@
+import json
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from repadapter_d2.data import check_folder
+from repadapter_d2.data.video import VideoReader
+from repadapter_d2.predict import Predictor
+
+from ..support import tiny_config, train
+from .support import predict, results, table
+
+
+@pytest.fixture
+def frames(scenes):
+    return [np.array(Image.open(path))[:48] for path in sorted(scenes.glob("images/val_*"))]
+
+
+def write_video(path, frames, codec="ffv1", pixel_format="bgr0", milliseconds=None, setup=None):
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream(codec, rate=25)
+        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixel_format
+        if milliseconds:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        if setup:
+            setup(stream)
+        for index, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, "gray16le" if pixels.ndim == 2 else "rgb24")
+            if milliseconds:
+                frame.pts, frame.time_base = milliseconds[index], Fraction(1, 1000)
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return path
+
+
+def read_frames(path):
+    with VideoReader(path) as video:
+        return [frame.pixels for frame in video.frames()]
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_each_frame_keeps_its_detections_and_its_time(trained, frames, tmp_path):
+    times = [0, 0.2, 0.24, 1, 3, 3.04]
+    clip = write_video(tmp_path / "clip.mkv", frames, milliseconds=[int(1000 * x) for x in times])
+    (tmp_path / "broken.mp4").write_bytes(b"not a video")
+    assert predict(trained, [tmp_path / "broken.mp4", clip], tmp_path / "out") == 1
+    found, predictor = lines(tmp_path / "out/clip.jsonl"), Predictor(trained)
+    assert [line["time"] for line in found] == times
+    for line, frame in zip(found, frames, strict=True):
+        assert [x["score"] for x in line["detections"]] == predictor(frame).scores.tolist()
+    with av.open(str(tmp_path / "out/clip.mp4")) as file:
+        assert [frame.time for frame in file.decode(video=0)] == pytest.approx(times, abs=1e-3)
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_frames_are_turned_and_mirrored_as_a_player_does(frames, tmp_path, degrees, mirrored):
+    def setup(stream):
+        stream.set_display_rotation(degrees, hflip=mirrored)
+
+    clip = write_video(tmp_path / "clip.mov", frames[:1], "png", "rgb24", setup=setup)
+    shown = np.rot90(frames[0], degrees // 90)
+    assert np.array_equal(read_frames(clip)[0], shown[:, ::-1] if mirrored else shown)
+
+
+def test_wide_pixels_become_square(frames, tmp_path):
+    def setup(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+
+    clip = write_video(tmp_path / "clip.mp4", frames, "mpeg4", "yuv420p", setup=setup)
+    assert read_frames(clip)[0].shape == (48, 128, 3)
+
+
+def test_camera_files_are_read(trained, frames, tmp_path):
+    clip = write_video(tmp_path / "a.ts", frames, "mpeg2video", "yuv420p")
+    (tmp_path / "b.MTS").write_bytes(clip.read_bytes())
+    assert predict(trained, [tmp_path], tmp_path / "out", "--no-pictures") == 0
+    assert len(lines(tmp_path / "out/a.jsonl")) == len(lines(tmp_path / "out/b.jsonl")) == 6
+
+
+def test_a_damaged_packet_costs_only_its_frame(trained, frames, tmp_path, capsys):
+    clip = write_video(tmp_path / "clip.mp4", frames * 3, "libx264", "yuv420p")
+    with av.open(str(clip)) as file:
+        start = [packet.pos for packet in file.demux(video=0)][7]
+    content = bytearray(clip.read_bytes())
+    content[start : start + 8] = b"\xff" * 8
+    clip.write_bytes(content)
+    assert predict(trained, [clip], tmp_path / "out") == 0
+    assert len(lines(tmp_path / "out/clip.jsonl")) == 17 and "damaged" in capsys.readouterr().out
+
+
+def test_16_bit_video_uses_the_runs_pixel_range(scenes, frames, tmp_path):
+    settings = {"INPUT.PIXEL_RANGE": (7200, 8220), "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0}
+    train(tiny_config(scenes, tmp_path / "run", settings))
+    deep = frames[0][..., 0].astype(np.uint16) * 4 + 7200
+    Image.fromarray(deep).save(tmp_path / "frame.png")
+    clip = write_video(tmp_path / "clip.mkv", [deep], pixel_format="gray16le")
+    assert predict(tmp_path / "run", [clip, tmp_path / "frame.png"], tmp_path / "out") == 0
+    (line,) = lines(tmp_path / "out/clip.jsonl")
+    expected = [(each["bbox"], each["score"]) for each in results(tmp_path / "out")]
+    assert [(each["bbox"], each["score"]) for each in line["detections"]] == expected and expected
+
+
+def test_every_nth_frame_is_prelabelled(trained, frames, tmp_path):
+    clip = write_video(tmp_path / "clip.mkv", frames)
+    flags = ["--every", "2", "--labels", "yolo", "--threshold", "0.1"]
+    assert predict(trained, [clip], tmp_path / "out", *flags) == 0
+    images = sorted((tmp_path / "out/dataset/images").iterdir())
+    assert np.array_equal([np.array(Image.open(path)) for path in images], frames[::2])
+    report = check_folder(tmp_path / "out/dataset", masks=False)
+    objects = sum(counts.total() for counts in report.objects.values())
+    assert objects == len(table(tmp_path / "out/detections.csv")) > 0
