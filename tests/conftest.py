@@ -43,8 +43,10 @@ def trained(scenes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained") / "run"
     settings = {
         "SOLVER.MAX_ITER": 100,
-        "SOLVER.OPTIMIZER": "AdamW",
-        "SOLVER.BASE_LR": 0.005,
+        "SOLVER.OPTIMIZER": "Muon",
+        "SOLVER.BASE_LR": 0.01,
+        "SOLVER.IMS_PER_BATCH": 6,
+        "MODEL.RPN.ANCHORS_PER_OBJECT": 8,
         "SOLVER.CHECKPOINT_PERIOD": 25,
         "TEST.EVAL_PERIOD": 50,
         "TEST.PRECISE_BN.NUM_ITER": 10,

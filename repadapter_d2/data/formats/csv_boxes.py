@@ -41,7 +41,8 @@ def find(root: Path, files: list[Path]) -> Candidates:
     by_split: dict[str | None, list[Path]] = defaultdict(list)
     for path, named in tables.items():
         if columns := _columns_of_labels(path):
-            for split in [*_splits_in_column(path, columns)] or [named]:
+            in_column: list[str | None] = list(_splits_in_column(path, columns))
+            for split in in_column or [named]:
                 by_split[split].append(path)
     found = {split: paths for split, paths in by_split.items() if split}
     if None in by_split:
