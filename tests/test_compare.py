@@ -10,7 +10,7 @@ from repadapter_d2 import Run, UserError
 from repadapter_d2.cli import main
 from repadapter_d2.compare import compare_methods, method_overrides
 from repadapter_d2.engine import load_config
-from repadapter_d2.evaluation.plots import learned, pretrained_scales
+from repadapter_d2.evaluation.plots import filter_changes, pretrained_scales
 from repadapter_d2.layers import RepAdapterConv2d
 
 from .support import CONFIG, TINY, randomise_norms, words
@@ -55,15 +55,17 @@ def test_a_row_takes_settings_with_commas():
     }
 
 
-def test_the_reports_rates_and_angles():
+def test_the_reports_learning_rates_and_angles():
     block = RepAdapterConv2d(nn.Conv2d(2, 1, 1), randomise_norms(nn.BatchNorm2d(1)))
     block.weight.data = torch.tensor([1.0, 0]).view(1, 2, 1, 1)
     block.tuned.weight.data = block.weight.clone()
     scale = pretrained_scales(block)[""]
-    assert [value.item() for value in learned(block, scale)] == pytest.approx([0.25, 0], abs=1e-3)
+    assert [value.item() for value in filter_changes(block, scale)] == pytest.approx(
+        [0.25, 0], abs=1e-3
+    )
     block.tuned.weight.data = block.weight.flip(1) / 3
     block.tuned.norm.weight.data *= 3
-    assert [value.item() for value in learned(block, scale)] == pytest.approx([2.25, 45])
+    assert [value.item() for value in filter_changes(block, scale)] == pytest.approx([2.25, 45])
 
 
 def test_a_diverged_run_counts_as_zero_and_the_rest_go_on(scenes, tmp_path):
