@@ -118,7 +118,7 @@ def measure(args, scratch):
     config = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml"
     cfg = load_config(config, overrides, None if has_coco else scratch)
     apply_machine(cfg)
-    weights, _ = open_starting_weights(cfg)
+    weights = open_starting_weights(cfg)
     apply_weights(cfg, weights)
     apply_datasets(cfg, load_datasets(cfg))
     seed_all_rng(0)

@@ -86,7 +86,7 @@ def starting_weights(cfg):
     """Open MODEL.WEIGHTS and set its preprocessing, as the planner does."""
     from repadapter_d2.planner.starting_weights import apply_weights, open_starting_weights
 
-    weights, _ = open_starting_weights(cfg)
+    weights = open_starting_weights(cfg)
     apply_weights(cfg, weights)
     return weights
 

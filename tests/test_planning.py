@@ -16,8 +16,8 @@ from repadapter_d2.config.load import read_user_config
 from repadapter_d2.data.mapper import Mapper
 from repadapter_d2.engine import load_config
 from repadapter_d2.engine.trainer import Trainer
+from repadapter_d2.planner.cost import Timings
 from repadapter_d2.planner.plan import plan_new_run
-from repadapter_d2.planner.time_budget import Timings
 from repadapter_d2.runs import load as model_loading
 
 from .support import CONFIG, NARROW, load, zoo_file
@@ -30,7 +30,7 @@ def write_set(root, size=(640, 480), box=(48, 48), count=3, outline=None, images
         entries, objects = [], []
         for number in range(images if split == "train" else 2):
             file = f"{split}{number}.png"
-            Image.new("L", size, number + 100 * (split == "val")).save(root / file)
+            Image.new("L", size, number + 104 * (split == "val")).save(root / file)
             entries.append({"id": number, "file_name": file, "width": size[0], "height": size[1]})
             for index in range(count):
                 x, y, (w, h) = index % 20, index // 20, box
@@ -96,6 +96,29 @@ def test_detection_limits_follow_the_count_or_are_warned_of(tmp_path, caplog):
     assert "400 objects, but MODEL.RPN.POST_NMS_TOPK_TEST is 300" in caplog.text
 
 
+def edit_labels(root, change):
+    labels = json.loads((root / "train.json").read_text())
+    change(labels)
+    (root / "train.json").write_text(json.dumps(labels))
+
+
+def test_one_crowded_image_does_not_set_the_cost_of_training(tmp_path):
+    crowd = [{"image_id": 0, "category_id": 1, "bbox": [x, 99, 30, 30]} for x in range(297)]
+    edit_labels(write_set(tmp_path, images=20), lambda labels: labels["annotations"].extend(crowd))
+    rpn = planned(tmp_path).cfg.MODEL.RPN
+    assert (rpn.POST_NMS_TOPK_TRAIN, rpn.POST_NMS_TOPK_TEST) == (300, 1200)
+
+
+@pytest.mark.parametrize(("x", "iou"), [(200, 0.7), (2, 0)])
+def test_nms_is_across_classes_unless_a_class_overlaps_others_in_the_labels(tmp_path, x, iou):
+    def add_rare_class(labels):
+        labels["categories"].append({"id": 2, "name": "rare"})
+        labels["annotations"].append({"image_id": 0, "category_id": 2, "bbox": [x, 0, 48, 48]})
+
+    edit_labels(write_set(tmp_path, images=60), add_rare_class)
+    assert iou == planned(tmp_path).cfg.TEST.CROSS_CLASS_NMS
+
+
 @pytest.mark.parametrize("config", [None, CONFIG])
 @pytest.mark.parametrize("minutes", [2, 60])
 def test_the_steps_fill_the_minutes(tmp_path, config, minutes):
@@ -114,8 +137,9 @@ def test_by_default_the_data_or_25_minutes_limit_the_steps_and_jitter_needs_many
 
 @pytest.mark.parametrize(("weights", "frozen"), [(None, 2), ("", 0)])
 def test_a_cpu_gets_its_own_heads_and_freezes_only_what_is_pretrained(tmp_path, weights, frozen):
-    model = planned(write_set(tmp_path), {"MODEL.WEIGHTS": weights}).cfg.MODEL
+    model = planned(write_set(tmp_path, box=(16, 16)), {"MODEL.WEIGHTS": weights}).cfg.MODEL
     assert (model.ROI_BOX_HEAD.NUM_CONV, model.RPN.ANCHORS_PER_OBJECT) == (2, 8)
+    assert model.RESNETS.DEPTH == 18
     assert frozen == model.BACKBONE.FREEZE_AT
 
 

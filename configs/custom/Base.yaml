@@ -2,7 +2,7 @@
 _BASE_: ../Base-RCNN-FPN.yaml
 MODEL:
   RESNETS: {NORM: FrozenBN}  # Statistics from two small images cost accuracy.
-  TRANSFER: {FILTER_NORM: 10.0}  # So that one rate suits every source of weights.
+  TRANSFER: {FILTER_NORM: 10.0}  # So that one learning rate suits every source of weights.
   ROI_BOX_HEAD: {IOU_TARGET: true, GIOU_WEIGHT: 2.0, CLS_AGNOSTIC_BBOX_REG: true}
   ROI_MASK_HEAD: {CLS_AGNOSTIC_MASK: true}
 SOLVER:

@@ -7,15 +7,17 @@ import statistics
 import time
 from collections.abc import Collection
 
+import numpy as np
 import torch
 from detectron2.data import DatasetCatalog
+from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
 from ..config.defaults import default_values
 from ..config.nodes import flatten, with_overrides
 from ..evaluation.evaluate import build_evaluator
+from ..planner.cost import Timings, measured_with
 from ..planner.plan import Plan
-from ..planner.time_budget import Timings
 from ..predict.model import InferenceModel
 from ..standalone.tiling import tile_starts
 from ..utils.comm import all_gather
@@ -33,7 +35,9 @@ MAX_MEASURING_SECONDS = 30
 def measure_speed(plan: Plan, overridden_keys: Collection[str]) -> Timings:
     """Time a few steps and predictions. Return the timings of the slowest rank."""
     plan = dataclasses.replace(plan, cfg=with_more_positives(plan.cfg))
-    steps = 24 if plan.cfg.INPUT.SCALE_JITTER else 12  # Each new input shape is slow once.
+    _, jitter, _ = measured_with(plan.cfg)
+    images = 48 if jitter else 24  # Each new input shape is slow once.
+    steps = max(images // min(plan.cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), 4), 6)
     of_each_rank = all_gather(dry_run(plan, overridden_keys, steps))
     return Timings(*map(max, zip(*of_each_rank, strict=True)))
 
@@ -71,13 +75,17 @@ def run_steps(plan: Plan, steps: int) -> Timings:
     trial = dataclasses.replace(plan, cfg=cfg, checkpoint=copy.deepcopy(plan.checkpoint))
     trainer = Trainer(trial, scale_loss=False)
     setup_seconds = time.perf_counter() - started
+    feature_seconds = [0.0]  # The time spent on cached features so far, after each step.
     with trainer.data.stream("training") as trainer.batches, EventStorage() as trainer.storage:
         for step in range(steps):
             trainer.run_step()
+            frozen = trainer.frozen_backbone
+            feature_seconds.append(frozen.seconds if frozen else 0.0)
             if step >= 3 and max(all_gather(time.perf_counter() - started)) > MAX_MEASURING_SECONDS:
                 break
 
     seconds = [value for value, _ in trainer.storage.history("time").values()]
+    seconds = list(np.subtract(seconds, np.diff(feature_seconds)))
     if cfg.MODEL.DEVICE != "cpu" and plan.cfg.DATALOADER.NUM_WORKERS > 0:
         # Workers will load while the GPU computes. On a CPU they take their time from training.
         workers = plan.cfg.DATALOADER.NUM_WORKERS
@@ -86,8 +94,13 @@ def run_steps(plan: Plan, steps: int) -> Timings:
             max(whole - load, load / workers) for whole, load in zip(seconds, loading, strict=True)
         ]
     # The first steps are slow, while memory is allocated and kernels are chosen.
-    step_seconds = statistics.mean(seconds[len(seconds) // 3 :])
-    return Timings(step_seconds, time_predictions(trainer, min(steps, 3)), setup_seconds)
+    step_seconds = float(statistics.mean(seconds[len(seconds) // 3 :]))
+    timings = Timings(step_seconds, time_predictions(trainer, min(steps, 3)), setup_seconds)
+    if frozen and frozen.computed:
+        return timings._replace(
+            features=frozen.seconds / frozen.computed, feature_bytes=frozen.bytes / frozen.computed
+        )
+    return timings
 
 
 def time_predictions(trainer: Trainer, images: int) -> float:

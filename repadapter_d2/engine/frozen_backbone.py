@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class FrozenBackbone:
     """Computes the features of a model's ResNet as it is now, and keeps those that fit in a cache.
 
     With SOLVER.FEATURE_CACHE_MB, each image is run alone and its features are rounded to 8 bits,
-    whether or not they are kept. So no result depends on what is in the cache, and resuming is exact.
+    kept or not. So no result depends on what is in the cache, and resuming is exact.
     """
 
     def __init__(self, resnet: ResNet, cfg: CfgNode) -> None:
@@ -50,6 +51,8 @@ class FrozenBackbone:
         self.uses_cache = cfg.SOLVER.FEATURE_CACHE_MB > 0
         self.free_bytes = cfg.SOLVER.FEATURE_CACHE_MB << 20
         self.cache: dict[Any, dict[str, CompactFeatures]] = {}
+        #: For the cost model: how many images' features were computed, their seconds and bytes.
+        self.computed, self.seconds, self.bytes = 0, 0.0, 0
 
     @contextlib.contextmanager
     def in_place_of_resnet(self) -> Iterator[None]:
@@ -78,9 +81,13 @@ class FrozenBackbone:
         key = image.shape, hashlib.sha256(image.contiguous().cpu().numpy().data).digest()
         if key in self.cache:
             return self.cache[key]
+        started = time.perf_counter()
         outputs = self.folded(image[None])
         features = {name: CompactFeatures.of(output) for name, output in outputs.items()}
         size = sum(tensor.nbytes for stage in features.values() for tensor in stage)
+        self.computed += 1
+        self.seconds += time.perf_counter() - started
+        self.bytes += size
         # Nothing is evicted: each epoch visits every image, so any image is as good to keep.
         if size <= self.free_bytes:
             self.cache[key], self.free_bytes = features, self.free_bytes - size

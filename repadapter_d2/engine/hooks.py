@@ -107,10 +107,12 @@ class TimeBudgetHook(HookBase):
     def fit_length_to(self, deadline: Deadline, step: int) -> None:
         """Change the run's length if, at the recent speed, it would end too early or too late."""
         trainer, now = self.trainer, monotonic()
-        seconds = statistics.mean(self.step_seconds[-2 * self.period :])
+        recent = self.step_seconds[-2 * self.period :]
+        planned = deadline.training.seconds(step) - deadline.training.seconds(step - len(recent))
+        seconds, slowdown = statistics.mean(recent), sum(recent) / planned
         offsets = (deadline.tolerance, 0, -deadline.tolerance)
         shortest, length, longest = from_main_rank(
-            [deadline.longest_run(step, seconds, now + offset) for offset in offsets]
+            [deadline.longest_run(step, slowdown, now + offset) for offset in offsets]
         )
         # Even a run that is out of time needs some steps at a falling learning rate.
         length = max(length, min(trainer.max_iter, step + self.period))

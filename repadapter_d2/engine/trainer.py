@@ -91,7 +91,7 @@ class Trainer(TrainerBase):
                 self.after_train()
 
     def is_due(self, step: int, period: int) -> bool:
-        """Return whether `step` is the last or, unless `period` is 0, a multiple or a phase's end."""
+        """Return whether `step` is the last or, with a `period`, a multiple or a phase's end."""
         if step == self.max_iter:
             return True
         return period > 0 and (step % period == 0 or step == self.cfg.SOLVER.FROZEN_ITERS)

@@ -33,7 +33,7 @@ def plan_external_start(cfg: CfgNode) -> tuple[CfgNode, Weights | None]:
     require_our_keys(cfg)
     resolved = load_config(cfg)
     check_resnet(resolved)
-    weights, _ = open_starting_weights(resolved)
+    weights = open_starting_weights(resolved)
     if weights and not weights.preprocessing:
         # The user's own config says it, as in stock Detectron2, also where it keeps a default.
         resolved = mutable_copy(

@@ -37,6 +37,8 @@ def check_model(cfg: CfgNode) -> None:
         )
     if architecture == "RetinaNet" and (model.MASK_ON or model.KEYPOINT_ON):
         raise UserError("RetinaNet finds only boxes: MODEL.MASK_ON and KEYPOINT_ON must be False.")
+    if cfg.SOLVER.FROZEN_ITERS and model.RESNETS.NORM != "FrozenBN":
+        raise UserError("SOLVER.FROZEN_ITERS needs fixed statistics: MODEL.RESNETS.NORM FrozenBN.")
     check_resnet(cfg)
     build_method(cfg)
 

@@ -24,6 +24,13 @@ from ..utils.comm import from_main_rank
 from ..utils.errors import UserError
 from ..utils.logs import logger
 from ..utils.names import normalize_class_name
+from .cost import Timings
+from .data_rules import (
+    choose_cross_class_nms,
+    choose_detection_limits,
+    choose_flip,
+    choose_rotations,
+)
 from .datasets import (
     apply_categories,
     apply_datasets,
@@ -40,13 +47,22 @@ from .earlier_run import (
     split_of,
 )
 from .machine import apply_machine, scale_to_devices
+from .model_rules import choose_model, choose_stages, choose_task, follow_weights, may_choose_masks
 from .resume import compare_with_saved, inherit_saved_config, rescale_for_resume
 from .rules import Rules
 from .schedule import apply_schedule
+from .size_rules import choose_size_and_anchors, choose_tile
 from .starting_weights import apply_weights, open_starting_weights
-from .statistics import DatasetStatistics, max_objects_per_image
+from .statistics import DatasetStatistics
 from .throughput import choose_batch_size, choose_workers
-from .time_budget import Deadline, TimeBudget, Timings, time_decides_length
+from .time_budget import Deadline, TimeBudget, time_decides_length
+from .training_rules import (
+    choose_frozen_start,
+    choose_jitter,
+    choose_phases,
+    choose_steps,
+    drop_flips_if_short,
+)
 from .warnings import config_warnings
 
 
@@ -104,16 +120,20 @@ def plan_new_run(
     if earlier and auto_config:
         keep_detector(rules, earlier.cfg)
 
-    keeps_boxes = earlier and rules.may_choose_masks() and not earlier.cfg.MODEL.MASK_ON
+    keeps_boxes = earlier and may_choose_masks(rules) and not earlier.cfg.MODEL.MASK_ON
     datasets = load_datasets(
         cfg,
         model_split=earlier.split if earlier else NOT_TRAINED,
-        detect_masks=auto_config and rules.may_choose_masks() and not keeps_boxes,
+        detect_masks=auto_config and may_choose_masks(rules) and not keeps_boxes,
         resize_holdout=earlier is not None and changes_holdout(user, earlier.cfg),
     )
+    records = require_training_objects(datasets)
+    if auto_config and not earlier:
+        choose_tile(rules, DatasetStatistics.of(records))
+    statistics = DatasetStatistics.of(records, cfg.INPUT.TILE)
     if auto_config:
-        rules.choose_task(datasets.has_masks)
-        rules.choose_model(user.minutes)
+        choose_task(rules, datasets.has_masks)
+        choose_model(rules, statistics, user.minutes)
     if earlier and auto_config:
         keep_detector(rules, earlier.cfg)  # Again, over the keys of that model.
         if keeps_boxes:
@@ -121,13 +141,12 @@ def plan_new_run(
     apply_datasets(cfg, datasets)
     apply_categories(cfg, datasets, earlier.cfg.DATASETS.CATEGORIES if earlier else ())
     apply_pixel_range(cfg, datasets)
-    records = require_training_objects(datasets)
     check_early_stopping(cfg)
     scale_to_devices(cfg)
 
-    weights, weights_cfg = open_starting_weights(cfg, weights_file)
+    weights = open_starting_weights(cfg, weights_file)
     if auto_config and weights:
-        rules.follow_weights(weights, weights_cfg)
+        follow_weights(rules, weights, statistics, is_ours=earlier is not None)
     apply_weights(cfg, weights)
     if cfg.SEED < 0:
         cfg.SEED = from_main_rank(secrets.randbits(31))
@@ -138,27 +157,27 @@ def plan_new_run(
         def time_a_draft(draft: CfgNode) -> Timings:
             return measure_speed(Plan(draft, weights=weights, augmentations=augmentations))
 
-        budget = TimeBudget(cfg, user.minutes, started, time_a_draft)
+        budget = TimeBudget(cfg, statistics.images, user.minutes, started, time_a_draft)
 
-    rules.choose_flip()
-    if auto_config:
-        rules.choose_stages(weights)
-        if not earlier:
-            rules.choose_tile(DatasetStatistics.of(records))
-        all_records = records + datasets.test_records
-        rules.choose_detection_limits(max_objects_per_image(all_records, cfg.INPUT.TILE))
-        rules.choose_rotations(records)
-    statistics = DatasetStatistics.of(records, cfg.INPUT.TILE)
+    choose_flip(rules)
     keeps_size = earlier is not None and keep_image_size(rules, earlier.cfg)
     if auto_config:
+        choose_stages(rules, weights)
+        choose_detection_limits(rules, records, datasets.test_records)
+        choose_cross_class_nms(rules, records)
+        choose_rotations(rules, records)
+        starts_frozen = choose_frozen_start(rules, weights)
         if not keeps_size:
-            rules.choose_size_and_anchors(statistics, budget)
-        rules.choose_jitter(statistics.images, budget)
+            choose_size_and_anchors(rules, statistics, budget)
+        if starts_frozen:
+            choose_phases(rules, statistics.images, budget)
+            drop_flips_if_short(rules, statistics.images, budget)
+        choose_jitter(rules, statistics.images, budget)
     if auto_config and try_batch_sizes:
         draft = Plan(cfg, weights=weights, augmentations=augmentations)
         choose_batch_size(rules, statistics.images, budget, partial(try_batch_sizes, draft))
     choose_workers(rules, auto_config)
-    deadline = rules.choose_steps(statistics.images, budget) if budget else None
+    deadline = choose_steps(rules, budget) if budget else None
     apply_schedule(cfg, user, len(records), is_timed=budget is not None)
     rules.log_reasons()
 

@@ -6,23 +6,16 @@ from ..config.nodes import set_key
 from ..pretrained.backbone import check_backbone
 from ..pretrained.preprocessing import resolve_preprocessing
 from ..pretrained.weights import Weights
-from ..runs.load import ModelFile, parse_model_file, pretrained_weights, read_model_file
+from ..runs.load import ModelFile, pretrained_weights, read_model_file
 from ..utils.logs import logger
 
 
-def open_starting_weights(
-    cfg: CfgNode, file: ModelFile | None = None
-) -> tuple[Weights | None, CfgNode | None]:
-    """Return the content of MODEL.WEIGHTS and, if they are from one of our runs, its config.
-
-    Pass `file` if it is already read.
-    """
+def open_starting_weights(cfg: CfgNode, file: ModelFile | None = None) -> Weights | None:
+    """Return the content of MODEL.WEIGHTS. Pass `file` if it is already read."""
     if not cfg.MODEL.WEIGHTS:
         logger.warning("MODEL.WEIGHTS is empty, so the backbone starts at random.")
-        return None, None
-    file = file or read_model_file(cfg.MODEL.WEIGHTS)
-    saved_cfg = parse_model_file(file).cfg if file.has_config else None
-    return pretrained_weights(file, cfg), saved_cfg
+        return None
+    return pretrained_weights(file or read_model_file(cfg.MODEL.WEIGHTS), cfg)
 
 
 def apply_weights(cfg: CfgNode, weights: Weights | None) -> None:

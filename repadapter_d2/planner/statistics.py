@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from detectron2.structures import BoxMode
+from pycocotools import mask as mask_utils
 
 from ..data.samples import Record, non_crowd_annotations
 
-#: Of more objects than this, an even sample is measured.
-MAX_OBJECTS_MEASURED = 50_000
+#: Of more objects or images than this, an even sample is measured.
+MAX_OBJECTS_MEASURED, MAX_IMAGES_MEASURED = 50_000, 10_000
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,29 @@ class DatasetStatistics:
         return float(np.interp(quantile, cumulative, values[order]))
 
 
-def max_objects_per_image(records: list[Record], tile: int = 0) -> int:
-    """Return the most objects in one image or, with `tile`, in one cell of a grid of that size."""
+def object_counts(records: list[Record], tile: int = 0) -> np.ndarray:
+    """Count the objects in each image or, with `tile`, in each cell of a grid of that size.
+
+    Images and cells with no object are left out.
+    """
     counts: Counter[tuple[int, float, float]] = Counter()
     for index, record in enumerate(records):
         for annotation in non_crowd_annotations(record):
             x, y = annotation["bbox"][:2]
             counts[(index, x // tile, y // tile) if tile else (index, 0, 0)] += 1
-    return max(counts.values(), default=0)
+    return np.array(list(counts.values()) or [0])
+
+
+def overlap_fractions(records: list[Record], iou: float) -> dict[int, float]:
+    """Return, by class, the fraction of its boxes that another class's overlap by over `iou`."""
+    totals: Counter[int] = Counter()
+    overlapped: Counter[int] = Counter()
+    for record in records[:: len(records) // MAX_IMAGES_MEASURED + 1]:
+        objects = non_crowd_annotations(record)
+        classes = np.array([each["category_id"] for each in objects])
+        totals.update(classes.tolist())
+        if len(set(classes)) > 1:
+            boxes = [BoxMode.convert(x["bbox"], x["bbox_mode"], BoxMode.XYWH_ABS) for x in objects]
+            is_close = mask_utils.iou(boxes, boxes, [False] * len(boxes)) > iou
+            overlapped.update(classes[(is_close & (classes[:, None] != classes)).any(1)].tolist())
+    return {index: overlapped[index] / total for index, total in totals.items()}

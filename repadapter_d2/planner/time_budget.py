@@ -1,6 +1,7 @@
 """Work out how many steps fit into the time that the user has."""
 
 import bisect
+import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -10,11 +11,11 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 from detectron2.utils import comm
 
-from ..config.dependent_keys import largest_size
 from ..config.load import UserConfig
 from ..config.nodes import with_overrides
 from ..utils.comm import all_gather
 from ..utils.logs import logger
+from .cost import Timings, TrainingCost, measured_with
 
 #: Even 15% over, this stays under 25 minutes.
 DEFAULT_MINUTES = 21
@@ -27,25 +28,16 @@ CHECKPOINT_TIME_FRACTION, MAX_CHECKPOINTS = 0.06, 10
 NO_STEP_LIMIT = 10**9
 
 
-class Timings(NamedTuple):
-    """Measured seconds: for one training step, to predict one image, and to build the trainer."""
-
-    step: float
-    image: float
-    setup: float
-
-
 class PeriodicCost(NamedTuple):
     """Work that is done at the last step, and at every multiple of either period."""
 
-    #: How long it takes, as a number of training steps.
-    steps: float
+    seconds: float
     periods: tuple[int, int]
 
     def between(self, done: int, length: int) -> float:
-        """Return its total cost after step `done`, in a run of `length` steps."""
+        """Return its total time after step `done`, in a run of `length` steps."""
         times = count_multiples(self.periods, length - 1) - count_multiples(self.periods, done)
-        return self.steps * (times + 1)
+        return self.seconds * (times + 1)
 
 
 class Deadline(NamedTuple):
@@ -53,16 +45,21 @@ class Deadline(NamedTuple):
     at: float
     tolerance: float
     max_steps: int
-    costs: list[PeriodicCost]
+    training: TrainingCost
+    pauses: list[PeriodicCost]
 
-    def longest_run(self, done: int, step_seconds: float, now: float) -> int:
-        """Return the largest MAX_ITER that ends in time, when `done` steps are done at `now`."""
+    def longest_run(self, done: int, slowdown: float, now: float) -> int:
+        """Return the largest MAX_ITER that ends in time, when `done` steps are done at `now`.
 
-        def remaining_cost(length: int) -> float:
-            return length - done + sum(cost.between(done, length) for cost in self.costs)
+        `slowdown` is the time that work takes now, over the time that was measured for it.
+        """
+
+        def remaining_seconds(length: int) -> float:
+            steps = self.training.seconds(length) - self.training.seconds(done)
+            return slowdown * (steps + sum(each.between(done, length) for each in self.pauses))
 
         lengths = range(done + 1, self.max_steps + 1)
-        return done + bisect.bisect(lengths, (self.at - now) / step_seconds, key=remaining_cost)
+        return done + bisect.bisect(lengths, self.at - now, key=remaining_seconds)
 
 
 class Schedule(NamedTuple):
@@ -96,6 +93,7 @@ class TimeBudget:
 
     Args:
         cfg: read as it stands at each call, and never changed.
+        images: the number of training images.
         minutes: all of which are used. With None, a small dataset ends before DEFAULT_MINUTES.
         started: when planning began, on the monotonic clock.
         measure: times a few steps of a config.
@@ -104,13 +102,13 @@ class TimeBudget:
     def __init__(
         self,
         cfg: CfgNode,
+        images: int,
         minutes: float | None,
         started: float,
         measure: Callable[[CfgNode], Timings],
     ) -> None:
-        self.cfg, self.started, self.measure = cfg, started, measure
+        self.cfg, self.images, self.started, self.measure = cfg, images, started, measure
         self.minutes, self.uses_all_time = minutes or DEFAULT_MINUTES, minutes is not None
-        #: By image size, scale jitter and batch size: all that changes between measurements.
         self.measured: dict[tuple[int, float, int], Timings] = {}
 
     def seconds_left(self) -> float:
@@ -120,44 +118,48 @@ class TimeBudget:
 
     def timings(self) -> Timings:
         """Return the speed of the config as it stands, and measure it if that is not yet known."""
-        keys = self.cfg.INPUT
-        key = largest_size(keys.MIN_SIZE_TRAIN), keys.SCALE_JITTER, self.cfg.SOLVER.IMS_PER_BATCH
+        key = measured_with(self.cfg)
         if key not in self.measured:
             self.measured[key] = self.measure(with_overrides(self.cfg, {"SOLVER.MAX_ITER": 10**6}))
         return self.measured[key]
 
-    def estimate_steps(self, size: int) -> float:
+    def estimate_steps(self, size: int, with_flips: bool = True) -> int:
         """Estimate how many steps fit at a short side of `size`, from the first measurement."""
         if not self.measured:
             self.timings()
         (measured_size, *_), timings = next(iter(self.measured.items()))
-        # Much of a step does not grow with the number of pixels, so its time follows the side.
-        step_seconds = timings.step * (size / measured_size if measured_size else 1)
-        return 0.9 * self.seconds_left() / step_seconds
+        timings = timings.scaled(size / measured_size if measured_size else 1)
+        cost = TrainingCost.of(self.cfg, self.images, timings)
+        if not with_flips:
+            cost = dataclasses.replace(cost, views=1)
+        seconds = self.seconds_left()
+        seconds -= min(max(0.1 * seconds, self.validation_seconds(timings)), seconds / 2)
+        return bisect.bisect(range(1, NO_STEP_LIMIT), seconds, key=cost.seconds)
 
-    def max_steps(self, images: int) -> int:
+    def validation_seconds(self, timings: Timings) -> float:
+        images = sum(len(DatasetCatalog.get(name)) for name in self.cfg.DATASETS.TEST)
+        return images * timings.image / comm.get_world_size()
+
+    def max_steps(self) -> int:
         """Return the number of steps beyond which more time is not used."""
         if self.uses_all_time:
             return NO_STEP_LIMIT
-        return int(max(MIN_STEPS, MAX_EPOCHS * images / self.cfg.SOLVER.IMS_PER_BATCH))
+        return int(max(MIN_STEPS, MAX_EPOCHS * self.images / self.cfg.SOLVER.IMS_PER_BATCH))
 
-    def fit_schedule(
-        self, images: int, checkpoint_period: int | None, eval_period: int | None
-    ) -> Schedule:
+    def fit_schedule(self, checkpoint_period: int | None, eval_period: int | None) -> Schedule:
         """Return the most steps that fit beside the checkpoints and validations.
 
-        Args:
-            images: the number of training images.
-            checkpoint_period, eval_period: the user's, or None to have them chosen.
+        The periods are the user's, or None to have them chosen.
         """
-        cfg, timings, max_steps = self.cfg, self.timings(), self.max_steps(images)
+        cfg, timings, max_steps = self.cfg, self.timings(), self.max_steps()
+        cost = TrainingCost.of(cfg, self.images, timings)
         seconds = self.seconds_left() - 3 * timings.setup
-        scored_images = sum(len(DatasetCatalog.get(name)) for name in cfg.DATASETS.TEST)
-        validating = scored_images * timings.image / comm.get_world_size()
-        saving = 4 * timings.setup + cfg.TEST.PRECISE_BN.NUM_ITER * timings.step / 4
+        validating = self.validation_seconds(timings)
+        saving = 4 * timings.setup + cfg.TEST.PRECISE_BN.NUM_ITER * cost.seconds(1) / 4
         pause = saving + validating
         pauses = int(min(max(CHECKPOINT_TIME_FRACTION * seconds / pause, 1), MAX_CHECKPOINTS))
-        steps = int(min(max_steps, max(seconds - pauses * pause, seconds / 2) / timings.step))
+        for_training = max(seconds - pauses * pause, seconds / 2)
+        steps = bisect.bisect(range(1, max_steps + 1), for_training, key=cost.seconds)
         period = max(math.ceil(steps / pauses), 1)
 
         deadline = None
@@ -166,19 +168,19 @@ class TimeBudget:
         else:
             save_every = period if checkpoint_period is None else checkpoint_period
             validate_every = period if eval_period is None else eval_period
-            costs = [
-                PeriodicCost(saving / timings.step, (save_every, validate_every)),
-                PeriodicCost(validating / timings.step, (validate_every, 0)),
+            periodic = [
+                PeriodicCost(saving, (save_every, validate_every)),
+                PeriodicCost(validating, (validate_every, 0)),
             ]
             end = time.monotonic() + self.seconds_left()
-            deadline = Deadline(end, TOLERANCE * 60 * self.minutes, max_steps, costs)
+            deadline = Deadline(end, TOLERANCE * 60 * self.minutes, max_steps, cost, periodic)
             if checkpoint_period is not None or eval_period is not None:
-                steps = deadline.longest_run(0, timings.step, end - seconds)
+                steps = deadline.longest_run(0, 1.0, end - seconds)
         if steps < 50:
             logger.warning(f"{self.minutes:g} minutes are too few to learn in. Raise --minutes.")
 
         steps, limit = max(steps, 1), f"what {self.minutes:g} minutes allow"
         if steps == max_steps:
             limit = "enough for this much data"
-        reason = f"{steps}, {limit} at a measured {timings.step:.2f} s a step"
+        reason = f"{steps}, {limit} at a measured {cost.seconds(steps) / steps:.2f} s a step"
         return Schedule(steps, period, deadline, reason)

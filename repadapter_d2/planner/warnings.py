@@ -6,7 +6,7 @@ from detectron2.data import DatasetCatalog
 from ..config.load import UserConfig
 from ..config.nodes import get_key
 from ..data.catalog import Datasets
-from .statistics import DatasetStatistics, max_objects_per_image
+from .statistics import DatasetStatistics, object_counts
 
 #: Objects of fewer pixels across are seldom found.
 TOO_SMALL = 10
@@ -26,7 +26,7 @@ def config_warnings(cfg: CfgNode, datasets: Datasets) -> list[str]:
             "to find. Train with no config, or with --tile, or raise --image-size."
         )
 
-    max_objects = max_objects_per_image(datasets.train_records + datasets.test_records, keys.TILE)
+    max_objects = object_counts(datasets.train_records + datasets.test_records, keys.TILE).max()
     limit_keys = ["TEST.DETECTIONS_PER_IMAGE"]
     if cfg.MODEL.META_ARCHITECTURE != "RetinaNet":
         limit_keys.append("MODEL.RPN.POST_NMS_TOPK_TEST")
@@ -51,7 +51,7 @@ def auto_config_notes(user: UserConfig, planned: CfgNode) -> list[str]:
         )
     names = (*planned.DATASETS.TRAIN, *planned.DATASETS.TEST)
     records = [record for name in names for record in DatasetCatalog.get(name)]
-    max_objects = max_objects_per_image(records, planned.INPUT.TILE)
+    max_objects = object_counts(records, planned.INPUT.TILE).max()
     sets_limit = "TEST.DETECTIONS_PER_IMAGE" in user.overridden_keys
     if max_objects > USUAL_MAX_DETECTIONS and not sets_limit:
         notes.append(

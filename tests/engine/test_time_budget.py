@@ -13,7 +13,8 @@ from detectron2.utils import comm
 import repadapter_d2
 from repadapter_d2 import api
 from repadapter_d2.engine import hooks, launch
-from repadapter_d2.planner.time_budget import Deadline, PeriodicCost, Timings
+from repadapter_d2.planner.cost import Timings, TrainingCost
+from repadapter_d2.planner.time_budget import Deadline, PeriodicCost
 from repadapter_d2.utils.errors import Interrupted, UserError
 
 from ..support import CONFIG, TINY, load
@@ -103,9 +104,8 @@ def test_the_length_is_the_longest_that_a_step_by_step_count_allows():
     for _ in range(200):
         done, most, seconds = rng.randrange(30), rng.randrange(30, 90), rng.uniform(-5, 200)
         saves, scores = rng.randrange(12), rng.randrange(12)
-        deadline = Deadline(
-            seconds + 7, 0, most, [PeriodicCost(3, (saves, scores)), PeriodicCost(0.5, (scores, 0))]
-        )
+        pauses = [PeriodicCost(3, (saves, scores)), PeriodicCost(0.5, (scores, 0))]
+        deadline = Deadline(seconds + 7, 0, most, TrainingCost(Timings(1, 0, 0)), pauses)
         spent, longest = 0, done
         for step in range(done + 1, most + 1):
             spent += 2

@@ -23,6 +23,8 @@ MAX_CANDIDATES, CANDIDATE_TOLERANCES = 5, 3
 #: The most that a copy may differ by anywhere, of 255: in brightness over 2 x 2 pixels, and in
 #: brightness or colour over 8 x 8. JPEG stays within these down to a quality of about 30.
 MAX_FINE_DIFFERENCE, MAX_COARSE_DIFFERENCE = 16, 10
+#: And in brightness over the whole image, which the fingerprint does not see.
+MAX_MEAN_DIFFERENCE = 3
 
 
 class ImageId(NamedTuple):
@@ -142,6 +144,7 @@ def _differ_little(first: Image.Image, second: Image.Image) -> bool:
         return int(np.abs(one - other).max())
 
     return (
-        difference(8, "YCbCr") <= MAX_COARSE_DIFFERENCE
+        difference(max(first.size), "L") <= MAX_MEAN_DIFFERENCE
+        and difference(8, "YCbCr") <= MAX_COARSE_DIFFERENCE
         and difference(2, "L") <= MAX_FINE_DIFFERENCE
     )

@@ -1,0 +1,89 @@
+"""The cost model: how long a number of training steps take, from measured timings."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+
+from ..config.dependent_keys import largest_size
+
+#: Adapting res4 and res5 costs about this many of the ResNet's frozen forward passes.
+ADAPTING_COST = 3.0
+
+
+class Timings(NamedTuple):
+    """Measured seconds: for one training step, to predict one image, and to build the trainer."""
+
+    #: With a cache of frozen features, this is a step for which all are in it.
+    step: float
+    image: float
+    setup: float
+    #: With that cache: the seconds to compute one image's features, and their size in bytes.
+    features: float = 0.0
+    feature_bytes: float = 0.0
+
+    def scaled(self, ratio: float) -> "Timings":
+        """Estimate the timings for images whose sides are `ratio` times as long."""
+        # Much of the heads' work does not grow with the number of pixels, so it follows the side.
+        return self._replace(
+            step=self.step * ratio,
+            image=self.image * ratio,
+            features=self.features * ratio**2,
+            feature_bytes=self.feature_bytes * ratio**2,
+        )
+
+
+@dataclass(frozen=True)
+class TrainingCost:
+    """The time that training takes on one device, whose steps differ while the ResNet is frozen."""
+
+    timings: Timings
+    images_per_step: int = 1
+    #: The training images, and in how many flips and rotations each is seen.
+    images: int = 1
+    views: int = 1
+    cache_bytes: int = 0
+    #: The steps before the ResNet starts to train.
+    frozen_steps: float = 0
+
+    @classmethod
+    def of(cls, cfg: CfgNode, images: int, timings: Timings) -> "TrainingCost":
+        keys, solver = cfg.INPUT, cfg.SOLVER
+        flips = 2 ** ((keys.RANDOM_FLIP != "none") + keys.VERTICAL_FLIP)
+        is_always_frozen = cfg.MODEL.TRANSFER.METHOD == "frozen"
+        return cls(
+            timings,
+            images_per_step=solver.IMS_PER_BATCH // comm.get_world_size(),
+            images=images,
+            views=min(flips * 4, 8) if keys.QUARTER_TURNS else flips,
+            cache_bytes=solver.FEATURE_CACHE_MB << 20,
+            frozen_steps=float("inf") if is_always_frozen else solver.FROZEN_ITERS,
+        )
+
+    def seconds(self, steps: int) -> float:
+        """Return the time that the first `steps` steps take."""
+        frozen = min(steps, self.frozen_steps)
+        forward_passes = self.cache_misses(frozen * self.images_per_step)
+        forward_passes += ADAPTING_COST * (steps - frozen) * self.images_per_step
+        return steps * self.timings.step + forward_passes * self.timings.features
+
+    def cache_misses(self, seen: float) -> float:
+        """Return for about how many of the first `seen` images the features are not cached."""
+        if seen <= self.images:
+            return seen
+        all_views = self.images * self.views
+        room = self.cache_bytes / max(self.timings.feature_bytes, 1)
+        # An image's view is new with a probability that falls each epoch, until the cache is full.
+        epochs, misses = seen / self.images, 0.0
+        while epochs > 0 and misses < 0.999 * min(room, all_views):
+            misses += min(epochs, 1) * self.images * (1 - misses / all_views)
+            epochs -= 1
+        return misses + max(epochs, 0) * self.images * max(1 - room / all_views, 0)
+
+
+def measured_with(cfg: CfgNode) -> tuple[int, float, int]:
+    """Return what changes a measurement while a run is planned: size, jitter and batch size."""
+    # A run that starts frozen is measured in that phase, which has no jitter.
+    jitter = 0.0 if cfg.SOLVER.FROZEN_ITERS else cfg.INPUT.SCALE_JITTER
+    return largest_size(cfg.INPUT.MIN_SIZE_TRAIN), jitter, cfg.SOLVER.IMS_PER_BATCH

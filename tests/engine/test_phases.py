@@ -1,0 +1,146 @@
+"""The frozen phase, its cache of features, and the switch to Rep-Adapter."""
+
+import random
+
+import pytest
+import torch
+from detectron2.config import get_cfg
+from detectron2.engine import HookBase
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import build_resnet_backbone
+
+import repadapter_d2
+from repadapter_d2.config.load import read_user_config
+from repadapter_d2.engine.frozen_backbone import FrozenBackbone
+from repadapter_d2.modeling.builders import find_resnet
+from repadapter_d2.modeling.detector import build_detector
+from repadapter_d2.planner.cost import Timings, TrainingCost
+from repadapter_d2.planner.plan import plan_new_run
+from repadapter_d2.runs import load as model_loading
+from repadapter_d2.utils.errors import Interrupted, UserError
+
+from ..support import CONFIG, TINY, assert_close, load, randomise_norms
+from ..test_planning import write_set
+
+TWO_PHASES = TINY | {
+    "MODEL.RESNETS.NORM": "FrozenBN",
+    "SOLVER.MAX_ITER": 8,
+    "SOLVER.FROZEN_ITERS": 4,
+    "SOLVER.FEATURE_CACHE_MB": 16,
+    "SOLVER.CLIP_GRADIENTS.ENABLED": True,
+    "DATASETS.MAX_TRAIN_IMAGES": 2,
+    "INPUT.SCALE_JITTER": 0.2,
+}
+
+
+class Watcher(HookBase):
+    """Notes after each step whether the ResNet has changed, and may stop the run."""
+
+    def __init__(self, stop=None):
+        self.stop, self.changed = stop, []
+
+    def resnet(self):
+        return torch.cat([p.detach().flatten() for p in self.trainer.solver.resnet.parameters()])
+
+    def before_step(self):
+        self.before = self.resnet()
+        self.trainer.signal_received = 15 * (self.trainer.iter + 1 == self.stop)
+
+    def after_step(self):
+        self.changed.append(not torch.equal(self.before, self.resnet()))
+
+
+@pytest.mark.parametrize("megabytes", [0, 16])
+def test_the_frozen_features_are_the_resnets_own(scenes, megabytes):
+    options = TWO_PHASES | {"SOLVER.FEATURE_CACHE_MB": megabytes}
+    cfg = plan_new_run(read_user_config(CONFIG, options, scenes)).cfg
+    resnet = randomise_norms(find_resnet(build_detector(cfg))[1])
+    frozen, images = FrozenBackbone(resnet, cfg), torch.randn(2, 3, 64, 96)
+    expected = resnet(images)
+    for _ in range(2):
+        for name, features in frozen.features(images).items():
+            assert_close(features, expected[name], 0.51 / 255 if megabytes else 1e-5)
+    assert frozen.computed == (2 if megabytes else 0)
+
+
+@pytest.mark.parametrize("stop", [3, 4, 6])
+def test_the_resnet_trains_only_after_the_switch_and_resuming_is_exact(scenes, tmp_path, stop):
+    watcher = Watcher()
+    whole = repadapter_d2.train(CONFIG, scenes, tmp_path / "a", TWO_PHASES, hooks=[watcher])
+    assert watcher.changed == [False] * 4 + [True] * 4
+    with pytest.raises(Interrupted):
+        repadapter_d2.train(CONFIG, scenes, tmp_path / "b", TWO_PHASES, hooks=[Watcher(stop)])
+    resumed = repadapter_d2.train(CONFIG, scenes, tmp_path / "b", TWO_PHASES, resume=True)
+    first, second = (load(run.path / "merged/model.pth")["model"] for run in (whole, resumed))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_a_frozen_phase_with_batch_statistics_is_refused(scenes, tmp_path):
+    with pytest.raises(UserError, match="FrozenBN"):
+        repadapter_d2.train(CONFIG, scenes, tmp_path, TWO_PHASES | {"MODEL.RESNETS.NORM": "BN"})
+
+
+def test_the_cost_model_counts_the_misses_of_a_simulated_cache():
+    rng = random.Random(0)
+    for _ in range(30):
+        views, epochs, room = rng.choice([1, 2, 8]), rng.randrange(1, 30), rng.randrange(2000)
+        cache, misses = set(), 0
+        for image in [*range(200)] * epochs:
+            key = image, rng.randrange(views)
+            misses += key not in cache
+            if len(cache) < room:
+                cache.add(key)
+        cost = TrainingCost(Timings(0, 0, 0, 1, 1), 1, 200, views, room, float("inf"))
+        assert cost.seconds(200 * epochs) == pytest.approx(misses, rel=0.1)
+
+
+@pytest.fixture(scope="module")
+def resnet_50(tmp_path_factory):
+    """A ResNet-50 at random, in place of the COCO-trained one."""
+    folder = tmp_path_factory.mktemp("weights")
+    resnet = build_resnet_backbone(get_cfg(), ShapeSpec(channels=3))
+    torch.save(resnet.state_dict(), folder / "resnet.pth")
+    return folder / "resnet.pth"
+
+
+@pytest.fixture
+def plan(resnet_50, tmp_path, monkeypatch):
+    """Plans at 0.2 s a step and 0.2 s for an image's features."""
+    fetched = []
+    monkeypatch.setattr(model_loading, "fetch", lambda name: fetched.append(name) or resnet_50)
+    data = write_set(tmp_path, (128, 128), images=4)
+    preprocessing = {
+        "INPUT.FORMAT": "RGB",
+        "MODEL.PIXEL_MEAN": [0.0] * 3,
+        "MODEL.PIXEL_STD": [1.0] * 3,
+        "MODEL.RESNETS.STRIDE_IN_1X1": False,
+    }
+
+    def plan(minutes, options=None):
+        user = read_user_config(None, preprocessing | (options or {}), data, minutes)
+        cfg = plan_new_run(user, lambda _: Timings(0.2, 0.01, 0.1, 0.2, 1000)).cfg
+        assert fetched[-1] == "hf://facebook/detr-resnet-50"
+        return cfg
+
+    return plan
+
+
+def test_large_objects_get_light_heads_on_a_frozen_resnet_50(plan):
+    cfg = plan(2)
+    model = cfg.MODEL
+    assert (model.RESNETS.DEPTH, model.TRANSFER.METHOD) == (50, "frozen")
+    assert model.RPN.IN_FEATURES == ["p3", "p4", "p5"] and len(model.ANCHOR_GENERATOR.SIZES) == 3
+    assert cfg.INPUT.SCALE_JITTER == 0 and 100 < cfg.SOLVER.MAX_ITER * 0.2 < 120
+
+
+def test_a_long_run_adapts_after_the_frozen_phase(plan):
+    cfg = plan(60)
+    frozen, total = cfg.SOLVER.FROZEN_ITERS, cfg.SOLVER.MAX_ITER
+    assert (cfg.MODEL.TRANSFER.METHOD, frozen, cfg.INPUT.SCALE_JITTER) == ("rep_adapter", 800, 0.2)
+    assert 0.9 * 3600 < total * 0.2 + (total - frozen) * 4 * 0.6 < 3600
+
+
+@pytest.mark.parametrize("method", ["rep_adapter", "finetune", "frozen"])
+def test_the_users_method_holds_from_the_first_step_to_the_last(plan, method):
+    cfg = plan(60, {"MODEL.TRANSFER.METHOD": method})
+    assert (method, 0) == (cfg.MODEL.TRANSFER.METHOD, cfg.SOLVER.FROZEN_ITERS)
