@@ -60,7 +60,11 @@ def unused_demo_folder() -> Path:
 def stock_predictions(merged: Path, files: list[Path]) -> Image.Image:
     """Return a contact sheet of what Detectron2's own predictor finds in the files."""
     cfg = stock_config(yaml.safe_load((merged / "config.yaml").read_bytes()))
-    predictor = DefaultPredictor(with_overrides(cfg, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.5}))
+    settings = {
+        "MODEL.WEIGHTS": str(merged / "model.pth"),
+        "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.5,
+    }
+    predictor = DefaultPredictor(with_overrides(cfg, settings))
     classes = json.loads((merged / "classes.json").read_bytes())
     images = [Image.fromarray(read_rgb(file)).resize((2 * SIZE, 2 * SIZE)) for file in files]
     found = [predictor(np.array(image)[:, :, ::-1])["instances"] for image in images]

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from repadapter_d2.engine import training
 from repadapter_d2.utils.scenes import write_scenes
 
 from .support import tiny_config, train
@@ -23,6 +24,12 @@ def others_stay_on_the_cpu(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    """report.png takes a third of a tiny run's time. The `trained` run and subprocesses draw it."""
+    monkeypatch.setattr(training, "draw_report", lambda *arguments: None)
 
 
 @pytest.fixture(autouse=True)

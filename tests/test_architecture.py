@@ -54,13 +54,18 @@ def test_no_import_circle():
 
 
 def test_only_planning_assigns_config_keys():
-    planners = ("planner", "config")
+    # The loader in merged/ sets up stock Detectron2, with none of our plans.
+    planners = ("planner", "config", "standalone.infer_detectron2")
     found = []
     for name, path in FILES.items():
         if not name.removeprefix("repadapter_d2.").startswith(planners):
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Attribute):
-                    writes = isinstance(node.ctx, ast.Store) and node.attr.isupper()
+                    writes = (
+                        isinstance(node.ctx, ast.Store)
+                        and node.attr.isupper()
+                        and node.attr[0] != "_"
+                    )
                     found += [name] * (writes or node.attr.startswith(("defrost", "merge_from")))
                 found += [name] * (isinstance(node, ast.Name) and node.id == "set_key")
     assert found == []

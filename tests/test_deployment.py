@@ -87,7 +87,9 @@ def assert_same(actual, expected):
 def source(trained, tmp_path_factory):
     """The trained model with no score threshold, so that it detects something in any image."""
     folder = tmp_path_factory.mktemp("deployed")
-    return variant_of(trained / "model_final.pth", folder, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0})
+    return variant_of(
+        trained / "model_final.pth", folder, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0}
+    )
 
 
 @pytest.fixture(scope="module")

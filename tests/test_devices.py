@@ -74,9 +74,9 @@ def test_training_goes_on_while_a_merge_runs_in_the_background(scenes, tmp_path,
             if self.trainer.iter == 2:
                 stepped.set()
 
-    def slow(*args):
+    def slow(*args, **keywords):
         assert stepped.wait(60)
-        return write(*args)
+        return write(*args, **keywords)
 
     monkeypatch.setattr(checkpointing, "write_merged", slow)
     exporter = checkpointing.MergedExporter

@@ -21,7 +21,10 @@ HOW_TO_GO_ON = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Return 0, or 2 for an error that the user can fix, or 128 + a signal."""
+    """Run a command, and return its exit status.
+
+    That is the command's own, 2 for an error that the user can fix, or 128 + a signal.
+    """
     args = parse_arguments(sys.argv[1:] if argv is None else list(argv))
     if importlib.util.find_spec("detectron2") is None:
         print(NO_DETECTRON2, file=sys.stderr)
@@ -34,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     level = logging.ERROR if args.command == "check" else logging.INFO
     try:
         with process_settings(), console_log(level):
-            args.run(args)
+            return args.run(args) or 0
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
@@ -44,4 +47,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal_number
     except KeyboardInterrupt:
         return 130
-    return 0

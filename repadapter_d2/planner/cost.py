@@ -25,10 +25,11 @@ class Timings(NamedTuple):
 
     def scaled(self, ratio: float) -> "Timings":
         """Estimate the timings for images whose sides are `ratio` times as long."""
-        # Much of the heads' work does not grow with the number of pixels, so it follows the side.
+        # The box heads and the optimizer cost the same at any size, so a step grows more slowly
+        # than the pixels: with the side or, if the ResNet is no part of it, with the side's root.
         return self._replace(
-            step=self.step * ratio,
-            image=self.image * ratio,
+            step=self.step * (ratio**0.5 if self.features else ratio),
+            image=self.image * ratio**1.5,
             features=self.features * ratio**2,
             feature_bytes=self.feature_bytes * ratio**2,
         )

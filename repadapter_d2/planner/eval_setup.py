@@ -95,6 +95,8 @@ def open_for_scoring(user: UserConfig, source: str | Path) -> EvalSetup:
         apply_detector_weights(cfg, model, user)
     cfg.MODEL.WEIGHTS = str(file.path)
     apply_machine(cfg)
+    if cfg.MODEL.DEVICE == "cpu" and "DATALOADER.NUM_WORKERS" not in user.overridden_keys:
+        cfg.DATALOADER.NUM_WORKERS = 0  # They would take their time from the model's own threads.
     return EvalSetup(cfg, model, file.path)
 
 

@@ -36,5 +36,7 @@ def check_and_score(rank, folder):
 
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    with process_group(False, rank, init_method=f"file://{folder}/store", rank=rank, world_size=2):
+    with process_group(
+        False, rank, 2, init_method=f"file://{folder}/store", rank=rank, world_size=2
+    ):
         check_and_score(rank, folder)

@@ -151,6 +151,8 @@ def test_a_benchmarks_overlapping_splits(tmp_path, monkeypatch):
     monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path))
     root = write_voc(tmp_path / "VOC2007", train=range(4), val=[4, 5], trainval=range(6), test=[6])
     shutil.copy(root / "JPEGImages/p0.jpg", root / "JPEGImages/p6.jpg")
+    for file in root.glob("Annotations/*.xml"):
+        file.write_text(file.read_text().replace("bolt", "boat").replace("nut", "cat"))
 
     def files(names):
         return [record["image_id"] for name in names for record in DatasetCatalog.get(name)]

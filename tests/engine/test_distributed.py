@@ -1,4 +1,3 @@
-import json
 import socket
 import subprocess
 import sys
@@ -6,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from repadapter_d2.engine import load_config
+from repadapter_d2.engine import RunFolder, load_config
 
 from ..support import ROOT, evaluate, load, python, train_arguments
 
@@ -23,13 +22,13 @@ def test_two_ranks_agree_and_merged_scores_what_they_reported(trained, tmp_path)
     for norm in ("BN", "SyncBN"):
         first, second = (load(tmp_path / f"{norm}_{rank}.pth") for rank in (0, 1))
         torch.testing.assert_close(first, second, rtol=0, atol=0)
-        reported = json.loads((tmp_path / norm / "summary.json").read_text())["scores"]
+        reported = RunFolder(tmp_path / norm).read_metrics()[-1]
         scores = evaluate(
             load_config(tmp_path / norm / "config.yaml"), str(tmp_path / norm / "merged")
         )
-        assert reported["bbox"]["AP50"] > 1
+        assert reported["bbox/AP50"] > 1
         for task in ("bbox", "segm"):
-            assert scores[task]["AP"] == pytest.approx(reported[task]["AP"], abs=0.05)
+            assert scores[task]["AP"] == pytest.approx(reported[f"{task}/AP"], abs=0.05)
 
 
 def test_two_machines(scenes, tmp_path):

@@ -4,6 +4,7 @@ import math
 import multiprocessing.connection
 import os
 import random
+import shutil
 import signal
 import sys
 import time
@@ -60,7 +61,7 @@ def test_twenty_kills_lose_nothing(scenes, tmp_path, start):
     draw, folder = random.Random(0), RunFolder(tmp_path)
     settings = ENDLESS | {"SOLVER.CHECKPOINT_PERIOD": 1, "SOLVER.OPTIMIZER": "AdamW"}
     arguments = train_arguments(scenes, tmp_path, settings, ["--resume"])
-    half_written = ["", "", ".model_*.partial", "merged/.model.pth.partial"]
+    half_written = ["", "", ".model_*.partial", "merged/.partial"]
     step = mid_save = 0
     for attempt in range(20):
         job = start(arguments)
@@ -69,7 +70,7 @@ def test_twenty_kills_lose_nothing(scenes, tmp_path, start):
             wait_for(folder.merged.exists, job)
         if pattern := half_written[attempt % 4]:
             for stale in tmp_path.glob(pattern):
-                stale.unlink()
+                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
             wait_for(lambda pattern=pattern: any(tmp_path.glob(pattern)), job)
         else:
             if attempt % 4:  # Let it get on, however slow the machine.

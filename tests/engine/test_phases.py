@@ -98,7 +98,9 @@ def test_the_cost_model_counts_the_misses_of_a_simulated_cache():
 def resnet_50(tmp_path_factory):
     """A ResNet-50 at random, in place of the COCO-trained one."""
     folder = tmp_path_factory.mktemp("weights")
-    resnet = build_resnet_backbone(get_cfg(), ShapeSpec(channels=3))
+    cfg = get_cfg()
+    cfg.MODEL.RESNETS.OUT_FEATURES = ["res5"]
+    resnet = build_resnet_backbone(cfg, ShapeSpec(channels=3))
     torch.save(resnet.state_dict(), folder / "resnet.pth")
     return folder / "resnet.pth"
 

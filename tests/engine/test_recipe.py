@@ -215,6 +215,7 @@ def test_early_stopping_ends_the_run_at_its_checkpoint(scenes, tmp_path):
 
 
 def test_a_run_has_a_picture_of_its_batch_and_tensorboards_curves(trained):
-    assert Image.open(trained / "batch.jpg").size == (4 * 64, 2 * 64)
+    width, height = Image.open(trained / "batch.jpg").size
+    assert width / height == pytest.approx(4 / 2, rel=0.1)  # Eight squares, and the legend.
     events = EventAccumulator(str(trained / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("segm/AP")] == [49, 99]

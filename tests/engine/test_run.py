@@ -36,10 +36,17 @@ def contents(folder):
 
 def test_what_a_run_leaves(trained):
     assert sorted(path.name for path in trained.iterdir()) == [
-        *("batch.jpg", "config.yaml", "inference", "last_checkpoint", "log.txt", "merged"),
-        *("merged_best", "metrics.json", "model_0000049.pth", "model_0000074.pth"),
+        *(
+            "batch.jpg",
+            "config.yaml",
+            "inference",
+            "label_issues.csv",
+            "last_checkpoint",
+            "log.txt",
+        ),
+        *("merged", "merged_best", "metrics.json", "model_0000049.pth", "model_0000074.pth"),
         *("model_best.pth", "model_final.pth", "predictions.json", "report.html", "report.png"),
-        *("scores.json", "summary.json", "tensorboard"),
+        *("scores.json", "split.json", "summary.json", "tensorboard"),
     ]
     scored = [row for row in RunFolder(trained).read_metrics() if "segm/AP" in row]
     assert [row["iteration"] for row in scored] == [49, 99]
@@ -47,7 +54,7 @@ def test_what_a_run_leaves(trained):
     assert summary(trained)["scores"]["bbox"]["AP50"] > 3
 
 
-def test_format_2_of_a_checkpoint(trained):
+def test_format_3_of_a_checkpoint(trained):
     """Released files have these keys. A change here needs a new FORMAT and a migration."""
     content = load(trained / "model_final.pth")
     assert content.keys() == {
@@ -59,14 +66,14 @@ def test_format_2_of_a_checkpoint(trained):
         "repadapter_run",
     }
     ours = "format config calibrated devices pretrained_scales seconds score"
-    ours += " rank_statistics hooks threshold"
+    ours += " rank_statistics hooks threshold split model"
     assert content["repadapter_run"].keys() == set(ours.split())
-    assert (content["repadapter_run"]["format"], content["iteration"]) == (2, 99)
+    assert (content["repadapter_run"]["format"], content["iteration"]) == (3, 99)
 
 
 def test_a_newer_format_is_refused(trained, tmp_path, capsys):
     content = load(trained / "model_final.pth")
-    content["repadapter_run"]["format"] = 3
+    content["repadapter_run"]["format"] += 1
     torch.save(content, tmp_path / "new.pth")
     assert main(["export", str(tmp_path / "new.pth")]) == 2
     assert "upgrade" in capsys.readouterr().err
@@ -205,7 +212,7 @@ def test_a_new_task_from_merged_keeps_the_classes_that_it_shares(scenes, trained
     printed = capsys.readouterr().out
     details = "Re-estimated the folded statistics of 53 layers"
     assert details in (tmp_path / "run/log.txt").read_text() and details not in printed
-    assert "Keeping what the weights know of 1 classes: disc" in printed
+    assert "Keeping the pretrained outputs of 1 classes: disc" in printed
     assert "FORMAT: RGB" in (tmp_path / "run/merged/config.yaml").read_text()
 
 

@@ -174,18 +174,18 @@ def test_an_older_run_scores_none_of_its_changed_folder(older_run):
 def test_no_trained_image_is_scored_however_the_folder_changes(tmp_path, monkeypatch, seed):
     """The oracle is which files are read for training steps, and which for scoring."""
     trained, scored = set(), []
-    map_record, with_pixels = Mapper.__call__, evaluate.with_pixels
+    map_record, prepare_record = Mapper.__call__, evaluate.prepare_record
 
     def record_trained(mapper, record):
         trained.add(number_of(record["file_name"]))
         return map_record(mapper, record)
 
-    def record_scored(mapper, record):
+    def record_scored(mapper, prepare, record):
         scored.append(number_of(record["file_name"]))
-        return with_pixels(mapper, record)
+        return prepare_record(mapper, prepare, record)
 
     monkeypatch.setattr(Mapper, "__call__", record_trained)
-    monkeypatch.setattr(evaluate, "with_pixels", record_scored)
+    monkeypatch.setattr(evaluate, "prepare_record", record_scored)
     rng, data = random.Random(seed), tmp_path / "data"
     folder = ChangingFolder(data / "train", range(16), rng)
     options = QUICK | {"SOLVER.IMS_PER_BATCH": 8, "SOLVER.MAX_ITER": 2}

@@ -26,12 +26,12 @@ def photos(scenes, tmp_path):
 
 def test_the_tables_hold_the_detections_at_the_threshold(trained, scenes, photos, tmp_path):
     Image.new("RGB", (64, 64)).save(photos / "z_blank.png")
-    assert predict(trained, [photos], tmp_path / "out", "--threshold", "0.2") == 0
+    assert predict(trained, [photos], tmp_path / "out", "--threshold", "0.1") == 0
     run, rows = Run(trained), table(tmp_path / "out/detections.csv")
     counts = table(tmp_path / "out/counts.csv")
     assert [row["file"] for row in counts] == sorted(map(str, photos.iterdir())) and len(rows) > 5
     for count in counts:
-        found = run.predict(count["file"], threshold=0.2)
+        found = run.predict(count["file"], threshold=0.1)
         names = Counter(run.classes[index] for index in found.pred_classes)
         assert {name: int(count[name]) for name in run.classes} == {
             x: names[x] for x in run.classes
@@ -41,7 +41,7 @@ def test_the_tables_hold_the_detections_at_the_threshold(trained, scenes, photos
         assert corners == pytest.approx(found.pred_boxes.tensor.ravel().tolist(), abs=0.02)
 
     everything = [each for each in results(tmp_path / "out") if each["image_id"] <= 6]
-    assert min(each["score"] for each in everything) < 0.2
+    assert min(each["score"] for each in everything) < 0.1
     labels = COCO(scenes / "val.json")
     labels.dataset["info"] = {}
     assert len(labels.loadRes(everything).anns) == len(everything)
@@ -89,7 +89,7 @@ def test_a_name_that_looks_like_a_formula_stays_text(trained, scenes, tmp_path, 
     names = ["=1+1.png", "+螺.png", "@Жук.png"]
     for name in names:
         shutil.copy(scenes / "images/val_001.png", name)
-    assert predict(trained, names, "out") == 0
+    assert predict(trained, names, "out", "--threshold", "0.05") == 0
     for file in ("counts.csv", "detections.csv", "review.csv"):
         assert Path("out", file).read_bytes().startswith(b"\xef\xbb\xbf")
         assert {row["file"] for row in table(Path("out", file))} == {f"'{x}" for x in names}

@@ -33,8 +33,8 @@ def without_gradients():
         yield
 
 
-def start(content, cfg, batches=no_batches, filter_norm=0.0):
-    weights = find_weights(content, "absent/model.pth", cfg)
+def start(content, cfg, batches=no_batches, filter_norm=0.0, path="absent/model.pth"):
+    weights = find_weights(content, path, cfg)
     weights.preprocessing = weights.preprocessing or MSRA
     set_preprocessing(cfg, weights)
     model = build_model(cfg)
@@ -102,13 +102,15 @@ def test_only_the_folded_layers_are_reestimated(placeholder, images, log):
     assert "statistics of 2 layers on 2 images" in log.text
 
 
-def test_absent_statistics_count_as_folded_and_no_images_change_nothing(images, log):
+def test_absent_statistics_count_as_folded_and_no_images_change_nothing(images, log, tmp_path):
     source = narrow_detector()
     for conv in layers(source):
         fold(conv)
     state = {key: value for key, value in source.state_dict().items() if "running" not in key}
+    path = tmp_path / "model.pth"
+    path.with_name("config.yaml").write_text("MODEL: {RESNETS: {NORM: FrozenBN}}")
     for batches in ([], [images]):
-        model = start({"model": state}, narrow_config(), batches.copy).eval()
+        model = start({"model": state}, narrow_config(), batches.copy, path=path).eval()
         assert worst_error(model.backbone(images), source.backbone(images)) < 1e-4
     assert "statistics of 53 layers" in log.text
 
@@ -159,7 +161,7 @@ def test_fixed_statistics_let_low_variance_filters_be_rescaled(seed):
 
 def calibrate_on_rank(rank, folder):
     meeting = {"init_method": f"file://{folder}/meet", "rank": rank, "world_size": 2}
-    with process_group(False, rank, **meeting), torch.no_grad():
+    with process_group(False, rank, 2, **meeting), torch.no_grad():
         conv, batches = random_layer(0)
         reestimate([conv.norm], conv, batches[rank::2])
     torch.save(conv.state_dict(), folder / f"{rank}.pth")

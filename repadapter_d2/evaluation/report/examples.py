@@ -213,6 +213,8 @@ def shape(entry: CocoEntry) -> dict[str, Any]:
         packed["mask"] = counts.decode() if isinstance(counts, bytes) else counts
     if entry.get("keypoints") is not None:
         points = np.reshape(entry["keypoints"], (-1, 3))
+        if "score" in entry:  # COCO results number the pixels, whose centres are half a pixel on.
+            points = np.add(points, [0.5, 0.5, 0])
         packed["keypoints"] = points[points[:, 2] > 0, :2].round(1).tolist()
     return packed
 
