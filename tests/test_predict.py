@@ -8,6 +8,7 @@ from detectron2.structures import Boxes, Instances
 from PIL import Image
 
 from repadapter_d2.predict import Predictor
+from repadapter_d2.standalone.detections import Detections, nms_across_classes
 from repadapter_d2.utils.drawing import draw_detections, font_for
 
 
@@ -45,3 +46,11 @@ def test_names_that_no_font_has_are_told_apart():
         pictures.append(np.array(picture).max(axis=2) < 99)
         found.pred_classes += 1
     assert not np.array_equal(*pictures)
+
+
+def test_a_second_class_on_one_object_falls_below_any_useful_threshold():
+    boxes = np.array([[0, 0, 10, 10], [0, 0, 10, 9], [0, 0, 10, 6], [0, 1, 10, 10]], np.float32)
+    found = Detections(boxes, np.array([0.9, 0.8, 0.4, 0.3]), np.array([0, 1, 2, 0]))
+    suppressed = nms_across_classes(found, 0.7)
+    assert suppressed.classes.tolist() == [0, 2, 0, 1]
+    assert suppressed.scores.tolist() == pytest.approx([0.9, 0.4, 0.3, 0.04])

@@ -93,7 +93,8 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.INPUT.TILE = 0
     # The lowest confidence that `predict` keeps. 0: the one with the best F1 in validation.
     cfg.TEST.THRESHOLD = 0.0
-    # Drop a detection that a better one of another class overlaps by more than this IoU. 0: never.
+    # Where a better detection of another class overlaps one by more than this IoU, its confidence
+    # falls to a twentieth. 0: never.
     cfg.TEST.CROSS_CLASS_NMS = 0.0
     # Random vertical flips and 90° rotations, for images such as microscopy and aerial ones.
     cfg.INPUT.VERTICAL_FLIP = False

@@ -6,6 +6,7 @@ import numpy as np
 
 #: A box, and the mask probabilities to stretch over it. An object that crosses tiles has several.
 MaskPart = tuple[np.ndarray, np.ndarray]
+SUPPRESSED_SCORE_FACTOR = 0.05
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,11 @@ def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def nms_across_classes(found: Detections, iou_threshold: float) -> Detections:
-    """Drop each detection that a better one of another class overlaps. 0 turns this off."""
+    """Suppress each detection that a better one of another class overlaps. 0 turns this off.
+
+    Its confidence falls below any useful threshold. It stays in the list, since the second choice
+    of class is sometimes the right one, and dropping it would lower AP.
+    """
     if not iou_threshold:
         return found
     boxes, scores, classes = found.boxes, found.scores, found.classes
@@ -102,7 +107,8 @@ def nms_across_classes(found: Detections, iou_threshold: float) -> Detections:
             worse = best_first[rank + 1 :]
             overlaps = box_iou(boxes[row, None], boxes[worse])[0] > iou_threshold
             keep[worse[overlaps & (classes[worse] != classes[row])]] = False
-    return found.select(keep)
+    scores = np.where(keep, scores, SUPPRESSED_SCORE_FACTOR * scores)
+    return replace(found, scores=scores).select(np.argsort(-scores, kind="stable"))
 
 
 def paste_mask(

@@ -22,6 +22,7 @@ from repadapter_d2.data.dataset_folder import load_training_splits
 from repadapter_d2.data.formats.detect import FORMATS
 from repadapter_d2.data.samples import Label, Sample
 from repadapter_d2.engine import load_config
+from repadapter_d2.prelabel.writers import WRITERS, LabelScheme
 from repadapter_d2.utils.tables import write_csv
 
 from .folders import (
@@ -300,7 +301,7 @@ def test_random_scenes_survive_every_format(tmp_path, name, seed):
             for label in sample.labels:
                 write_mask(tmp_path / "masks" / Path(sample.listed_name).stem, sample, label)
     else:
-        FORMATS[name].write(tmp_path, samples, classes)
+        WRITERS[name](tmp_path, samples, LabelScheme(list(enumerate(classes))))
     checked = load_training_splits(
         load_config(None, [], tmp_path).DATASETS, LabelRequirements(masks)
     )

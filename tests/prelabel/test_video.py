@@ -116,3 +116,13 @@ def test_every_nth_frame_is_prelabelled(trained, frames, tmp_path):
     report = check_folder(tmp_path / "out/dataset", masks=False)
     objects = sum(counts.total() for counts in report.objects.values())
     assert objects == len(table(tmp_path / "out/detections.csv")) > 0
+
+
+def test_a_tag_that_is_not_utf_8_does_no_harm(frames, tmp_path):
+    def add_title(stream):
+        stream.container.metadata["title"] = "cafXX"
+
+    clip = write_video(tmp_path / "clip.avi", frames, setup=add_title)
+    assert b"cafXX" in clip.read_bytes()
+    clip.write_bytes(clip.read_bytes().replace(b"cafXX", b"caf\xe9\xff"))
+    assert np.array_equal(read_frames(clip), frames)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...utils.files import write_json
 from ..masks import mask_extent
 from ..problems import Problems
 from ..samples import Category, Label, Sample, Source, Split
@@ -221,24 +220,3 @@ def _rotated_extent(x: float, y: float, width: float, height: float, degrees: fl
     cos, sin = abs(round(math.cos(angle), 12)), abs(round(math.sin(angle), 12))
     half_width, half_height = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
     return [x - half_width, y - half_height, x + half_width, y + half_height]
-
-
-def write(folder: Path, samples: list[Sample], classes: list[str]) -> None:
-    images: list[dict[str, Any]] = []
-    annotations: list[dict[str, Any]] = []
-    for image_id, sample in enumerate(samples, 1):
-        assert sample.size
-        size = dict(zip(("width", "height"), sample.size, strict=True))
-        images.append({"id": image_id, "file_name": sample.listed_name, **size})
-        for label in sample.labels:
-            x0, y0, x1, y1 = label.box
-            entry = {"id": len(annotations) + 1, "image_id": image_id, "iscrowd": 0}
-            entry["category_id"] = classes.index(label.name) + 1
-            shape = {
-                "bbox": [x0, y0, x1 - x0, y1 - y0],
-                "area": label.area or (x1 - x0) * (y1 - y0),
-            }
-            annotations.append(entry | shape | {"segmentation": label.segmentation or []})
-    categories = [{"id": index, "name": name} for index, name in enumerate(classes, 1)]
-    content = {"info": {"description": "Model-labelled"}, "categories": categories}
-    write_json(folder / "labels.json", content | {"images": images, "annotations": annotations})

@@ -12,7 +12,6 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as mask_util
 
-from ...utils.files import write_json
 from ..image_limits import MAX_PIXELS
 from ..images import IMAGE_SUFFIXES
 from ..masks import box_as_polygon, mask_extent, to_rle
@@ -193,25 +192,3 @@ def _union(masks: list[Any]) -> Any:
 
 def _with_text_counts(rle: dict[str, Any]) -> dict[str, Any]:
     return {"size": rle["size"], "counts": rle["counts"].decode()}
-
-
-def write(folder: Path, samples: list[Sample], classes: list[str]) -> None:
-    for sample in samples:
-        assert sample.size
-        shapes = []
-        for index, label in enumerate(sample.labels):
-            parts = label.segmentation or [label.box]
-            shape: dict[str, Any] = {
-                "label": label.name,
-                "group_id": index if len(parts) > 1 else None,
-                "flags": {},
-            }
-            shape["shape_type"] = "polygon" if label.segmentation else "rectangle"
-            shapes += [shape | {"points": np.reshape(part, (-1, 2)).tolist()} for part in parts]
-        document = {"version": "5.0.0", "flags": {"model-labelled": True}, "shapes": shapes}
-        image = {"imagePath": sample.listed_name, "imageData": None}
-        size = {"imageHeight": sample.size[1], "imageWidth": sample.size[0]}
-        write_json(
-            folder / "images" / Path(sample.listed_name).with_suffix(".json"),
-            document | image | size,
-        )

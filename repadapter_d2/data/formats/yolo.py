@@ -3,10 +3,6 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import yaml
-
-from ...utils.files import write_atomically
 from ..problems import Problems
 from ..samples import Category, Sample, Source, Split
 from .parsing import MAX_YOLO_BYTES, parse_number, read_text, refuse_entry, refuse_file
@@ -117,25 +113,3 @@ def _add_labels(
             row.sample.labels.append(label_of_row(row.entry, row.category.name, row.values, kind))
         except ValueError as error:
             refuse_entry(problems, f"{row.sample.label_file}: {row.entry}", error)
-
-
-def write(folder: Path, samples: list[Sample], classes: list[str]) -> None:
-    """A row holds one polygon, so a mask's parts are joined by cuts of no width."""
-    for sample in samples:
-        lines = []
-        for label in sample.labels:
-            x0, y0, x1, y1 = label.box
-            values = [(x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0]
-            if parts := label.segmentation:
-                loops = [[*part, *part[:2], *parts[0][:2]] for part in parts]
-                values = parts[0] if len(parts) == 1 else [v for loop in loops for v in loop]
-            fractions = (np.reshape(values, (-1, 2)) / np.array(sample.size)).ravel()
-            lines.append(
-                " ".join([str(classes.index(label.name)), *(f"{v:.6f}" for v in fractions)])
-            )
-        path = folder / "labels" / Path(sample.listed_name).with_suffix(".txt")
-        write_atomically(path, "".join(f"{line}\n" for line in lines))
-    about = {"train": "images", "names": dict(enumerate(classes))}
-    write_atomically(
-        folder / "data.yaml", "# Model-labelled\n" + yaml.safe_dump(about, allow_unicode=True)
-    )
