@@ -21,8 +21,8 @@ from repadapter_d2.export.onnx import open_session
 
 def main(run, *files):
     cfg = get_cfg()
-    cfg.merge_from_file(f"{run}/merged/config.yaml")
-    cfg.MODEL.WEIGHTS = f"{run}/merged/model.pth"
+    cfg.merge_from_file(f"{run}/merged_best/config.yaml")
+    cfg.MODEL.WEIGHTS = f"{run}/merged_best/model.pth"
     stock, order = DefaultPredictor(cfg), -1 if cfg.INPUT.FORMAT == "BGR" else 1
     models = {"stock": lambda rgb: stock(rgb[..., ::-1])}
     for name in ("onnx", "int8"):

@@ -57,8 +57,10 @@ class Report:
 def describe_sizes(samples: list[Sample]) -> str:
     boxes = [[x.box for x in sample.labels if not x.crowd] for sample in samples]
     sides = [((x1 - x0) * (y1 - y0)) ** 0.5 for each in boxes for x0, y0, x1, y1 in each]
-    small, middle, large = np.quantile(sides or [0], [0.05, 0.5, 0.95])
-    counts = [len(each) for each in boxes] or [0]
+    if not sides:
+        return "No image has a labelled object."
+    small, middle, large = np.quantile(sides, [0.05, 0.5, 0.95])
+    counts = [len(each) for each in boxes]
     return (
         f"Nine in ten objects are {small:.0f} to {large:.0f} px across (median {middle:.0f}). An "
         f"image has a median of {np.median(counts):.0f} objects, and at most {max(counts)}."
