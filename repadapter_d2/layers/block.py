@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .kernels import fold_together, weighted_sum
-from .moments import from_input_moments, moments_pay
+from .kernels import merge_blocks, weighted_sum
+from .moments import from_input_moments, moments_are_cheaper
 from .norms import is_synced, normalise_synced, stored_affine
 
 NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
@@ -46,8 +46,8 @@ class RepAdapterConv2d(ConvNorm):
         random_branch: "frozen" or "tuned" starts that kernel at random, as an ablation.
     """
 
-    #: The kernel and bias for the pass that is under way, from `fold_ahead`.
-    folded: tuple[Tensor, Tensor] | None = None
+    #: The merged kernel and bias for the current pass, from `register_premerge_hooks`.
+    premerged: tuple[Tensor, Tensor] | None = None
 
     def __init__(
         self,
@@ -71,12 +71,12 @@ class RepAdapterConv2d(ConvNorm):
         self.load_state_dict({"weight": conv.weight, **plain})
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.folds:
-            return self._conv_forward(x, *(self.folded or self.merged(self.weight.dtype)))
+        if self.runs_merged:
+            return self._conv_forward(x, *(self.premerged or self.merged(self.weight.dtype)))
         batch = uses_batch_statistics(self.norm) and uses_batch_statistics(self.tuned.norm)
         # PreciseBN runs without gradients and hooks each BN's forward, which fusing would skip.
         if self.fuse and batch and torch.is_grad_enabled():
-            if moments_pay(self, x) and not waits_on_launches(x):
+            if moments_are_cheaper(self, x) and not is_launch_bound(x):
                 return from_input_moments(self, x)
             if is_synced(self.norm):
                 # One all-reduce, of the same shape as above: ranks may take different paths.
@@ -85,7 +85,7 @@ class RepAdapterConv2d(ConvNorm):
         return self.two_branches(x)
 
     @property
-    def folds(self) -> bool:
+    def runs_merged(self) -> bool:
         """Return whether the block now runs as its merged convolution."""
         return self.fuse and not any(map(uses_batch_statistics, (self.norm, self.tuned.norm)))
 
@@ -117,6 +117,7 @@ class RepAdapterConv2d(ConvNorm):
 
     @torch.no_grad()
     def _split_plain_layer(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Rewrite a plain conv + BN's entries in `state` as two branches that sum to it."""
         kernel = state[prefix + "weight"]
         # Old MSRA files hold no statistics; Detectron2's FrozenBN then assumes these.
         state.setdefault(prefix + "norm.running_mean", kernel.new_zeros(len(kernel)))
@@ -137,29 +138,32 @@ class RepAdapterConv2d(ConvNorm):
 
 
 def uses_batch_statistics(norm: nn.Module) -> bool:
+    """Return whether the layer now normalises by the batch, not by its stored statistics."""
     # Detectron2's `freeze()` swaps in a FrozenBN, which is no BatchNorm2d and ignores the mode.
     return isinstance(norm, nn.BatchNorm2d) and norm.training
 
 
-def waits_on_launches(x: Tensor) -> bool:
-    """Return whether the number of operators limits this device, as on a GPU, not their work."""
+def is_launch_bound(x: Tensor) -> bool:
+    """Return whether kernel launches limit this device's speed, as on a GPU, not arithmetic."""
     return not x.is_cpu
 
 
-def fold_ahead(stage: nn.Module) -> None:
-    """On an accelerator, have each pass through `stage` start by folding all of its blocks."""
-    stage.register_forward_pre_hook(_fold)
-    stage.register_forward_hook(_forget, always_call=True)
+def register_premerge_hooks(stage: nn.Module) -> None:
+    """On an accelerator, have each pass through `stage` first merge all its blocks' branches."""
+    stage.register_forward_pre_hook(_premerge_blocks)
+    stage.register_forward_hook(_clear_premerged, always_call=True)
 
 
-def _fold(stage: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    if waits_on_launches(inputs[0]) and not torch.compiler.is_compiling():
-        blocks = [m for m in stage.modules() if isinstance(m, RepAdapterConv2d) and m.folds]
-        for block, folded in (fold_together(blocks) if blocks else {}).items():
-            block.folded = folded
+def _premerge_blocks(stage: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Store the merged kernel and bias on each block that will run as one convolution."""
+    if is_launch_bound(inputs[0]) and not torch.compiler.is_compiling():
+        blocks = [m for m in stage.modules() if isinstance(m, RepAdapterConv2d) and m.runs_merged]
+        if blocks:
+            for block, kernel_and_bias in merge_blocks(blocks).items():
+                block.premerged = kernel_and_bias
 
 
-def _forget(stage: nn.Module, *_: Any) -> None:
+def _clear_premerged(stage: nn.Module, *_: Any) -> None:
     for block in stage.modules():
-        if isinstance(block, RepAdapterConv2d) and block.folded:
-            block.folded = None
+        if isinstance(block, RepAdapterConv2d) and block.premerged:
+            block.premerged = None

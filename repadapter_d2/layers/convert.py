@@ -33,7 +33,7 @@ class TwoBranches(nn.Module):
 
 
 class AbsorbedNorm(nn.Identity):
-    """Stands where a BN stood, and keeps the original pair for `merge`."""
+    """Replaces a BN that moved into a Rep-Adapter block, and keeps the originals for `merge`."""
 
     def __init__(self, block: nn.Module, conv: nn.Module, norm: nn.Module) -> None:
         super().__init__()
@@ -91,7 +91,8 @@ def adapt(
         if isinstance(module, nn.Linear | nn.Conv2d | nn.MultiheadAttention):
             for weight, bias in LINEAR_MAPS.items():
                 if adaptable(module, weight):
-                    add_factors(module, [weight, *[bias] * adaptable(module, bias)], share)
+                    names = [weight, bias] if adaptable(module, bias) else [weight]
+                    add_factors(module, names, share)
     return model
 
 
@@ -138,6 +139,7 @@ def find_pairs(model: nn.Module) -> list[tuple[str, str]]:
 
 
 def is_pair(conv: Any, norm: Any) -> bool:
+    """Return whether the layers are a plain convolution and a BN that a block can replace."""
     # Exact types: a subclass may add padding or an activation that the block would drop.
     plain = type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d
     fits = plain and conv.out_channels == norm.num_features
@@ -146,6 +148,7 @@ def is_pair(conv: Any, norm: Any) -> bool:
 
 @torch.no_grad()
 def paired_block(conv: Any, norm: Any, share: float) -> nn.Module:
+    """Return the Rep-Adapter block for a conv + BN. The conv's bias moves into the BN."""
     if conv.bias is not None:  # Before a BN, a bias only moves the mean.
         norm.running_mean -= conv.bias
         conv.bias.zero_()
@@ -153,6 +156,7 @@ def paired_block(conv: Any, norm: Any, share: float) -> nn.Module:
 
 
 def restore_pair(block: Any, conv: Any, norm: Any) -> None:
+    """Write a block's merged weights back into its original convolution and BN."""
     state = block.merged_state()
     for module in (conv, norm):
         module.to(block.weight).train(block.training)
@@ -162,6 +166,7 @@ def restore_pair(block: Any, conv: Any, norm: Any) -> None:
 
 
 def add_factors(module: nn.Module, names: list[str], share: float) -> None:
+    """Parametrize the named tensors as `TwoBranches`, with one δ and ζ for all of them."""
     weight = getattr(module, names[0])
     delta, zeta = (nn.Parameter(weight.new_full([len(weight)], v)) for v in (1 - share, share))
     for name in names:
@@ -170,6 +175,7 @@ def add_factors(module: nn.Module, names: list[str], share: float) -> None:
 
 
 def remove_factors(module: Any) -> None:
+    """Replace each `TwoBranches` parametrization of the module with its merged tensor."""
     ours = {n: p for n, p in module.parametrizations.items() if isinstance(p[0], TwoBranches)}
     if ours:
         # Deep copies share their parametrized class, and removal edits it, so take a private one.

@@ -1,4 +1,4 @@
-"""Two branches on their stored statistics as one kernel and bias, for many blocks at once."""
+"""Merge the two branches of many blocks at once, each into one kernel and bias."""
 
 from collections import defaultdict
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .norms import convolution_dtype, joined
+from .norms import concatenated, convolution_dtype
 
 
 def weighted_sum(frozen: Tensor, delta: Tensor, tuned: Tensor, zeta: Tensor) -> Tensor:
@@ -14,7 +14,7 @@ def weighted_sum(frozen: Tensor, delta: Tensor, tuned: Tensor, zeta: Tensor) -> 
     return torch.addcmul(frozen * delta.view(-1, 1, 1, 1), tuned, zeta.view(-1, 1, 1, 1))
 
 
-def fold_together(blocks: list[Any]) -> dict[Any, tuple[Tensor, Tensor]]:
+def merge_blocks(blocks: list[Any]) -> dict[Any, tuple[Tensor, Tensor]]:
     """Return each block's `merged()`, in a few operators for each shape of filter."""
     alike = defaultdict(list)
     for block in blocks:
@@ -22,15 +22,17 @@ def fold_together(blocks: list[Any]) -> dict[Any, tuple[Tensor, Tensor]]:
     blocks = [block for group in alike.values() for block in group]
     norms = [block.norm for block in blocks] + [block.tuned.norm for block in blocks]
     variances = torch._foreach_add([n.running_var for n in norms], [n.eps for n in norms])
-    scale = joined(norms, "weight") * torch.cat(variances).rsqrt()
-    shift = torch.addcmul(joined(norms, "bias"), joined(norms, "running_mean"), scale, value=-1)
+    scale = concatenated(norms, "weight") * torch.cat(variances).rsqrt()
+    means = concatenated(norms, "running_mean")
+    shift = torch.addcmul(concatenated(norms, "bias"), means, scale, value=-1)
 
     dtype = convolution_dtype(blocks[0].weight)  # Or else each convolution would cast its own.
     filters = [[block.out_channels for block in group] for group in alike.values()]
     factors = scale.split([sum(counts) for counts in filters] * 2)
     kernels: list[Tensor] = []
     for index, (group, counts) in enumerate(zip(alike.values(), filters, strict=True)):
-        frozen, tuned = joined(group, "weight"), joined([b.tuned for b in group], "weight")
+        frozen = concatenated(group, "weight")
+        tuned = concatenated([block.tuned for block in group], "weight")
         delta, zeta = factors[index :: len(alike)]
         kernels += weighted_sum(frozen, delta, tuned, zeta).to(dtype).split(counts)
     biases = torch.add(*shift.chunk(2)).to(dtype).split([block.out_channels for block in blocks])

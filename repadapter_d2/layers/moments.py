@@ -1,4 +1,4 @@
-"""A widening 1x1 Rep-Adapter block on batch statistics as one convolution. See docs/speed.md.
+"""Run a widening 1x1 block on batch statistics as one convolution. See docs/speed.md.
 
 Shapes: P pixels in the batch, I input channels, O output channels. Tensors of size 2O hold the
 frozen branch and then the tuned one.
@@ -20,7 +20,7 @@ def pixel_rows(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).reshape(-1, x.shape[1])
 
 
-def moments_pay(block: Any, x: Tensor) -> bool:
+def moments_are_cheaper(block: Any, x: Tensor) -> bool:
     """Return whether the covariance, 2PI² + 4OI² products, costs less than a branch's 2PIO."""
     if block.kernel_size != (1, 1) or block.padding != (0, 0) or block.groups != 1:
         return False

@@ -56,7 +56,7 @@ def convolution_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if casts else x.dtype
 
 
-def joined(norms: list[Any], name: str) -> Tensor:
+def concatenated(norms: list[Any], name: str) -> Tensor:
     """Concatenate one named tensor of each layer."""
     return torch.cat([getattr(norm, name) for norm in norms])
 
@@ -76,9 +76,9 @@ def batch_affine(norms: list[Any], mean: Tensor, var: Tensor, pixels: int) -> tu
     if is_synced(norms[0]):
         mean, var, count = pool_moments(mean, var, pixels)
     with torch.no_grad():
-        track(norms, mean, var * (count / (count - 1)))
-    scale = joined(norms, "weight") * (var + norms[0].eps).rsqrt()
-    return scale, joined(norms, "bias") - mean * scale
+        update_running_statistics(norms, mean, var * (count / (count - 1)))
+    scale = concatenated(norms, "weight") * (var + norms[0].eps).rsqrt()
+    return scale, concatenated(norms, "bias") - mean * scale
 
 
 def normalise_synced(norms: list[Any], x: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ def pool_moments(mean: Tensor, var: Tensor, count: int) -> tuple[Tensor, Tensor,
     return pooled_mean.to(mean.dtype), pooled_var.to(mean.dtype), total.to(mean.dtype)
 
 
-def track(norms: list[Any], mean: Tensor, unbiased_var: Tensor) -> None:
+def update_running_statistics(norms: list[Any], mean: Tensor, unbiased_var: Tensor) -> None:
     """Move each layer's running statistics towards its part of a batch's."""
     parts = zip(norms, mean.chunk(len(norms)), unbiased_var.chunk(len(norms)), strict=True)
     for norm, own_mean, own_var in parts:

@@ -1,4 +1,4 @@
-"""What every transfer method does, and the registry."""
+"""The base class of the transfer methods, and their registry."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -95,7 +95,7 @@ class Method:
         return {"weight": kernel, **norm}
 
     def require(self, holds: bool, key: str, allowed: str) -> None:
-        """Refuse one of this method's keys."""
+        """Raise a UserError unless `holds`, saying that the method's `key` must be `allowed`."""
         if not holds:
             path = f"MODEL.TRANSFER.{self.name.upper()}.{key}"
             raise UserError(f"{path} is {self.options[key]!r}; it must be {allowed}.")

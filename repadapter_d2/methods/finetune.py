@@ -1,4 +1,4 @@
-"""Fine-tuning: the stock ResNet, optionally at a lower rate than the heads."""
+"""Fine-tuning: the stock ResNet, optionally at a lower learning rate than the heads."""
 
 from detectron2.config import CfgNode
 

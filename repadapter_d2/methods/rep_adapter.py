@@ -7,7 +7,7 @@ from detectron2.modeling import ResNet
 from torch import Tensor, nn
 
 from ..layers import FixedBatchNorm2d, RepAdapterConv2d, SyncedBatchNorm2d
-from ..layers.block import ConvNorm, conv_settings, fold_ahead
+from ..layers.block import ConvNorm, conv_settings, register_premerge_hooks
 from .base import KernelConv2d, Method, replace_layers
 
 NORM_CLASSES = {"BN": nn.BatchNorm2d, "FrozenBN": FixedBatchNorm2d}
@@ -40,7 +40,7 @@ class RepAdapter(Method, name="rep_adapter"):
         replace_layers(resnet, self._block)
         # By stage, so that DDP can exchange a stage's gradients during the earlier ones' backward.
         for stage in resnet.stages:
-            fold_ahead(stage)
+            register_premerge_hooks(stage)
 
     def _block(self, layer: Any) -> nn.Module:
         options = self.options

@@ -50,6 +50,8 @@ class Flow(nn.Module):
 
 
 class Planar(nn.Module):
+    """One planar flow layer, z + u tanh(wᵀz + b), applied at each pixel."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.u = nn.Parameter(torch.zeros(channels))

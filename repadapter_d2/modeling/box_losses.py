@@ -12,7 +12,7 @@ from torchvision.ops import box_iou
 
 
 class QualityOutputLayers(FastRCNNOutputLayers):
-    """The stock layer's weights and inference. Only its training differs."""
+    """The stock output layers, trained with a GIoU loss, IoU as the class target, or both."""
 
     def __init__(self, cfg: CfgNode, stock: FastRCNNOutputLayers) -> None:
         inputs, transform = ShapeSpec(channels=stock.cls_score.in_features), stock.box2box_transform

@@ -85,8 +85,8 @@ def _adapt(resnet: ResNet, cfg: CfgNode) -> None:
 
 def memory_format(cfg: CfgNode) -> torch.memory_format:
     """Return channels_last, except for float32 on a GPU, where it may not be faster."""
-    pays = cfg.MODEL.DEVICE == "cpu" or cfg.SOLVER.AMP.ENABLED
-    return torch.channels_last if pays else torch.contiguous_format
+    is_faster = cfg.MODEL.DEVICE == "cpu" or cfg.SOLVER.AMP.ENABLED
+    return torch.channels_last if is_faster else torch.contiguous_format
 
 
 def adapted_builder_name(builder: str) -> str:

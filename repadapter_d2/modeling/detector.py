@@ -42,8 +42,10 @@ def resolve_device(device: str | torch.device | None) -> str:
     if not device:
         return "cuda" if torch.cuda.is_available() else "cpu"
     device = str(device)
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if device not in ["cpu", *(["cuda", *gpus] if torch.cuda.is_available() else [])]:
+    available = ["cpu"]
+    if torch.cuda.is_available():
+        available += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if device not in available:
         raise UserError(
             f"The device {device} is not available. Use cpu for MODEL.DEVICE or --device."
         )

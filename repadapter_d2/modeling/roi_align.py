@@ -24,7 +24,7 @@ class ROIAlign(nn.Module):
         if not len(rois):
             return features[:0, :, :1, :1].expand(-1, -1, self.size, self.size)
         wide = at_least_float32(features)
-        pool = weighted_rows if self.cpu_kernel and features.is_cpu else roi_align_aligned
+        pool = roi_align_cpu if self.cpu_kernel and features.is_cpu else roi_align_aligned
         with torch.autocast(features.device.type, enabled=False):
             pooled = pool(wide, rois.to(wide.dtype), self.size, self.scale, self.sampling_ratio)
         return pooled.to(features.dtype)
@@ -34,7 +34,7 @@ def roi_align_aligned(x: Tensor, rois: Tensor, size: int, scale: float, ratio: i
     return roi_align(x, rois, size, scale, ratio, aligned=True)
 
 
-def weighted_rows(x: Tensor, rois: Tensor, size: int, scale: float, ratio: int) -> Tensor:
+def roi_align_cpu(x: Tensor, rois: Tensor, size: int, scale: float, ratio: int) -> Tensor:
     """Compute each bin as a weighted sum of pixels' channel vectors, with `embedding_bag`.
 
     torchvision's CPU kernel walks one channel at a time, on one thread.

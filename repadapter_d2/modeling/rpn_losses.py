@@ -1,4 +1,4 @@
-"""An RPN that learns every object from as many anchors, and scores a proposal by its fit."""
+"""An RPN that gives each object equally many positive anchors, and learns IoU as its score."""
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ NEAREST_LOCATIONS = 9
 
 
 class QualityRPN(RPN):
-    """The stock RPN's weights and inference. Only its training differs.
+    """The stock RPN, trained on each object's best anchors and on the hardest negatives.
 
     By the stock IoU thresholds, a small or thin object gets one anchor where a large one gets
     dozens, and the background that is sampled at random is nearly all easy.
@@ -32,10 +32,8 @@ class QualityRPN(RPN):
         self, anchors: list[Boxes], gt_instances: list[Instances]
     ) -> tuple[Tensor, Tensor]:
         """Return the positive anchors' indices over the whole batch, and each one's target box."""
-        all_anchors, gt_boxes = (
-            Boxes.cat(anchors).tensor,
-            Boxes.cat([each.gt_boxes for each in gt_instances]),
-        )
+        all_anchors = Boxes.cat(anchors).tensor
+        gt_boxes = Boxes.cat([each.gt_boxes for each in gt_instances])
         near = self.anchors_near(gt_boxes.get_centers(), anchors)
         cost = distance_box_iou_loss(
             *torch.broadcast_tensors(all_anchors[near], gt_boxes.tensor[:, None])

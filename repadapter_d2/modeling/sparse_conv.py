@@ -11,9 +11,9 @@ from ..layers.moments import pixel_rows
 
 
 class SparseGradientConv(nn.Module):
-    """Takes over a 3x3 convolution and its ReLU whose output is mostly left out of the loss.
+    """A 3x3 convolution and ReLU, with a fast backward pass if few outputs have a gradient.
 
-    The RPN's is: it scores every anchor and learns from 256 an image.
+    That suits the RPN, which scores every anchor and learns from 256 an image.
     """
 
     def __init__(self, conv: nn.Conv2d) -> None:

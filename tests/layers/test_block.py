@@ -10,7 +10,7 @@ from fvcore.nn.precise_bn import update_bn_stats
 from torch import nn
 
 from repadapter_d2.layers import FixedBatchNorm2d, RepAdapterConv2d, SyncedBatchNorm2d
-from repadapter_d2.layers.moments import moments_pay
+from repadapter_d2.layers.moments import moments_are_cheaper
 
 from ..support import assert_close, randomise_norms
 from ..threads import assert_ended, threads
@@ -68,7 +68,7 @@ def test_outputs_gradients_and_statistics_match_equation_4(seed, path, device):
     norm_class = nn.BatchNorm2d if batch else FixedBatchNorm2d
     block = trained_block(conv, fuse=path != "as written", norm_class=norm_class)
     block.to(device, memory_format=layout).train().weight.requires_grad_(seed % 5 == 0)
-    assert seed % 2 or moments_pay(block, x)
+    assert seed % 2 or moments_are_cheaper(block, x)
     before = copy.deepcopy(block)
     (expected,), moments = equation_4(block, [x], batch)
     actual = block(x)
@@ -156,7 +156,7 @@ def test_saving_and_reloading_change_nothing(tmp_path):
 
 def test_precise_bn_reaches_a_fused_layer():
     block, x = trained_block(nn.Conv2d(4, 16, 1)), torch.randn(2, 4, 12, 12).double() + 2
-    assert moments_pay(block, x)
+    assert moments_are_cheaper(block, x)
     update_bn_stats(block, [x], 1)
     for branch, (mean, var) in zip(
         (block, block.tuned), equation_4(block, [x], True)[1], strict=True

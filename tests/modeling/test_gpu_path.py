@@ -26,7 +26,7 @@ def resnet(norm, settings=None):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(blocks, "waits_on_launches", lambda _: True)
+    monkeypatch.setattr(blocks, "is_launch_bound", lambda _: True)
 
 
 @pytest.mark.parametrize(
