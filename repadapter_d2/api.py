@@ -139,7 +139,7 @@ def check_user_config(user: UserConfig) -> Report:
 
 
 class Run:
-    """A trained model. A run folder means its best model; a checkpoint or merged folder, itself."""
+    """A trained model: a run folder's best one, or the one in a checkpoint or a merged folder."""
 
     def __init__(
         self, path: str | Path, device: str | torch.device | None = None, tile: int | None = None
@@ -249,6 +249,7 @@ def evaluate_user_config(user: UserConfig, weights: str = "") -> Scores:
 
 
 def scored_model(setup: EvalSetup, source: Path) -> ScoredModel:
+    """Build the model to evaluate, and bundle it with its path, config and threshold."""
     return ScoredModel(source, setup.cfg, build_inference_model(setup), setup.threshold)
 
 

@@ -97,7 +97,8 @@ def method_overrides(method: str) -> dict[str, Any]:
     if name == DEFAULT_ROW:
         overrides = dict(DEFAULT_OVERRIDES)
     # A comma starts a new setting only before a key, so that values may be lists.
-    for setting in re.split(r",(?=[A-Z][A-Z0-9_.]*=)", settings) if settings else []:
+    assignments = re.split(r",(?=[A-Z][A-Z0-9_.]*=)", settings) if settings else []
+    for setting in assignments:
         key, equals, value = setting.partition("=")
         if not equals:
             raise UserError(f"Write the method {method!r} as NAME or NAME:KEY=VALUE,KEY=VALUE.")
@@ -138,7 +139,7 @@ def refuse_changed_settings(cfg: CfgNode) -> None:
 
 
 def digest_each_runs_data(configs: list[CfgNode]) -> dict[str, DataDigests]:
-    """Return the digests by OUTPUT_DIR. Runs that read their data alike share one loading."""
+    """Hash each run's data, by OUTPUT_DIR. Data that several runs read alike is loaded once."""
     by_data: dict[str, DataDigests] = {}
     by_run = {}
     for cfg in configs:

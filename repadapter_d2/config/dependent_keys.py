@@ -1,4 +1,4 @@
-"""A key that the user sets wins: the keys that would undo it follow, and conflicts are refused."""
+"""Adjust the keys that would undo one that the user sets, and refuse conflicting settings."""
 
 import math
 from collections.abc import Collection, Mapping

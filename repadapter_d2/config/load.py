@@ -140,7 +140,7 @@ class ConfigBuilder:
 
 
 def settings_of_node(cfg: CfgNode, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a config's keys, less those that the planner chooses and that hold their default."""
+    """Return a config's settings, without those planner-chosen keys that hold their default."""
     planned_keys = (*UNSET_BY_DEFAULT, "INPUT.RANDOM_FLIP")
     return {
         key: value
@@ -152,7 +152,7 @@ def settings_of_node(cfg: CfgNode, defaults: Mapping[str, Any]) -> dict[str, Any
 def dataset_settings(
     cfg: CfgNode, data: DataFolders | None, defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return the keys that `--data` sets: the folders, and defaults for another folder's keys."""
+    """Return the keys that `--data` sets: the folders, and resets of the old dataset's keys."""
     if data is None:
         return {}
     folders: list[Any] = list(data) if isinstance(data, list | tuple) else [data]

@@ -55,12 +55,13 @@ class ToBGR(T.Augmentation):
 
 
 class ShapeAugmentation(T.Augmentation):
-    """Changes an image's shape. A batch is padded to its largest, so its images share one draw."""
+    """Changes an image's shape, by one random number for a whole batch, to minimise padding."""
 
     #: From 0 to 1. The mapper sets it for each batch.
     batch_draw: float | None = None
 
     def draw(self) -> float:
+        """Return the batch's random number from 0 to 1, or a fresh one outside of a batch."""
         return np.random.rand() if self.batch_draw is None else self.batch_draw
 
 
@@ -93,7 +94,7 @@ class Rotate90(T.Transform):
 
 
 class RandomRotate90(ShapeAugmentation):
-    """Rotates by a random multiple of 90°. A batch's images lie on their sides all or none."""
+    """Rotates by a random multiple of 90°. All of a batch's images swap their sides, or none."""
 
     def get_transform(self, image: np.ndarray) -> T.Transform:
         is_sideways = self.draw() < 0.5

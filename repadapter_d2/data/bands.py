@@ -36,6 +36,7 @@ def is_opacity(pixels: np.ndarray) -> bool:
 
 
 def _white(pixels: np.ndarray) -> float:
+    """Return the value of full brightness or opacity in the pixels' dtype."""
     return 1.0 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
 
 

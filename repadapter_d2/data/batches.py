@@ -40,7 +40,10 @@ def training_records(names: Sequence[str], only_with_objects: bool) -> list[Reco
 
 
 class Batches:
-    """Endless batches. Each depends on the seed, the rank, its stream and its number alone."""
+    """Endless training batches, in named streams such as "training".
+
+    A batch depends only on the seed, the rank, its stream's name and its number in that stream.
+    """
 
     def __init__(self, cfg: CfgNode, augmentations: Sequence[Any] = ()) -> None:
         self.loader, self.seed, self.rank = cfg.DATALOADER, cfg.SEED, comm.get_rank()
@@ -106,7 +109,7 @@ class Batches:
 
 
 def to_device(batch: list[Record], device: torch.device) -> list[Record]:
-    """Start to copy a batch to a GPU without waiting, as the model's own copies would."""
+    """Start to copy a batch to a GPU. Unlike the model's own copies, this does not block."""
     if device.type == "cpu":
         return batch
 

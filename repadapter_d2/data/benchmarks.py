@@ -25,6 +25,7 @@ def datasets_folder() -> Path:
 
 
 def find_benchmark(name: str) -> Benchmark | None:
+    """Return the COCO, VOC or Cityscapes split of this Detectron2 name, or None."""
     root = datasets_folder()
     if match := re.fullmatch(r"(keypoints_)?coco_(2014|2017)_(train|val)", name):
         task, subset = "person_keypoints" if match[1] else "instances", match[3] + match[2]
@@ -45,6 +46,7 @@ def find_benchmark(name: str) -> Benchmark | None:
 
 
 def require_files(benchmarks: dict[str, Benchmark]) -> None:
+    """Raise a UserError that shows the expected folder tree, if any of it is missing."""
     root = datasets_folder()
     tree = sorted({entry for benchmark in benchmarks.values() for entry in benchmark.tree})
     if missing := [entry for entry in tree if not (root / entry).exists()]:

@@ -35,7 +35,7 @@ from .splitting import COPIES_OF_SCORED, NOT_TRAINED, PRELABELS, TRAINED_ON, Ima
 
 @dataclass(frozen=True)
 class Datasets:
-    """What loading found out about a config's data."""
+    """A config's registered datasets, with their classes and the results of their checks."""
 
     #: Names in Detectron2's catalog, for DATASETS.TRAIN and DATASETS.TEST.
     train_names: tuple[str, ...]
@@ -133,7 +133,7 @@ def label_requirements(cfg: CfgNode) -> LabelRequirements:
 
 
 def is_test_set(name: str) -> bool:
-    """Return whether a dataset's name marks it as a test split, which may choose no model."""
+    """Return whether a dataset's name marks it as a test split, never used to select a model."""
     return name.endswith(("_test", "_test-dev"))
 
 

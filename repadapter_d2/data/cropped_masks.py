@@ -100,6 +100,7 @@ class StackedBitMasks(BitMasks):
 
     @classmethod
     def of(cls, masks: CroppedBitMasks) -> "StackedBitMasks":
+        """Pad the patches to one size, and stack them."""
         height, width = np.max([(1, 1), *(patch.pixels.shape for patch in masks.patches)], axis=0)
         windows = np.zeros((len(masks), height, width), bool)
         corners = np.zeros((len(masks), 2), np.int64)

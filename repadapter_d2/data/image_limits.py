@@ -1,4 +1,4 @@
-"""What an image may ask of this machine, checked before it is decoded."""
+"""Limits on an image's size, checked before it is decoded, and the import of optional decoders."""
 
 import importlib
 from typing import Any

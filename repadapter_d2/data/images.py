@@ -105,6 +105,7 @@ def open_image(path: Path) -> Image.Image:
 
 
 def _decode(path: Path, bands: Sequence[int], jpeg_reduction: int = 1) -> Decoded:
+    """Decode a file with the decoder that its content needs, and turn it upright."""
     if _read_start(path).startswith(TIFF_SIGNATURES):
         return _upright(*decode_tiff(path, bands))
     with open_image(path) as image:
@@ -149,6 +150,7 @@ def _upright(pixels: np.ndarray, orientation: Any, size: tuple[int, int] | None 
 def _array_pixels(
     array: np.ndarray, pixel_range: Sequence[float], bands: Sequence[int]
 ) -> np.ndarray:
+    """Return the chosen bands of an array. Raise ValueError if its shape or dtype is no image's."""
     # Signed and float values could be in any range, so only a model that has a range takes them.
     has_known_range = array.dtype.kind in ("uif" if pixel_range else "u")
     has_image_shape = array.ndim in (2, 3) and (bands or array.shape[2:] in ((), (1,), (3,)))

@@ -120,7 +120,7 @@ class Mapper(DatasetMapper):
         return detection_utils.filter_empty_instances(objects)
 
     def copy_coordinates(self, annotation: dict[str, Any]) -> dict[str, Any]:
-        """Copy what training uses of an annotation, but for a bitmap. Transforms work in place."""
+        """Copy the fields that transforms change in place: box, keypoints and polygons."""
         copied = {key: annotation[key] for key in ("bbox_mode", "category_id")}
         # As floats, since a resize would round integers down.
         copied["bbox"] = [float(value) for value in annotation["bbox"]]

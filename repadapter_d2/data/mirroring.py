@@ -1,4 +1,4 @@
-"""Tell from the class names what a mirror does to each class."""
+"""Infer from the class names which classes a horizontal flip swaps or makes invalid."""
 
 import re
 from collections.abc import Sequence
@@ -57,6 +57,7 @@ def _words(name: str) -> tuple[str, ...]:
 
 
 def _is_character(name: str) -> bool:
+    """Return whether a class name stands for one letter or number, such as "A" or "digit_7"."""
     words = _words(name)
     rest = [word for word in words if word not in CHARACTER_PREFIXES]
     if len(rest) != 1:

@@ -1,4 +1,4 @@
-"""Tell pre-labels that nobody has corrected from labels that can be scored."""
+"""Recognise pre-labels (predictions saved as labels) that nobody has corrected yet."""
 
 import hashlib
 from collections.abc import Iterable
@@ -12,8 +12,8 @@ from .samples import Sample
 
 #: Where `predict --labels` puts the pre-labels, within its output folder.
 DATASET_FOLDER = "dataset"
-#: In pixels. Labelling tools round the coordinates when they save a file, edited or not.
-ROUNDING = 1.0
+#: A box that moved by at most this many pixels is unchanged: labelling tools round when they save.
+ROUNDING_TOLERANCE = 1.0
 
 #: One object as it was pre-labelled: its class name, x0, y0, x1 and y1.
 Prelabel = list[Any]
@@ -77,6 +77,7 @@ def _read_prelabels(folder: Path) -> dict[str, list[Prelabel]]:
 
 
 def _is_unchanged(sample: Sample, image: Path, recorded: dict[str, list[Prelabel]]) -> bool:
+    """Return whether the sample's labels equal the pre-labels recorded for its image."""
     if not recorded:
         return False
     versions = [recorded[key] for key in (image.name, _hash_file(image)) if key in recorded]
@@ -93,7 +94,7 @@ def _same_objects(sample: Sample, objects: list[Prelabel]) -> bool:
             for index, (old_name, *box) in enumerate(remaining)
             if normalize_class_name(old_name) == name
         ]
-        if not distances or min(distances)[0] > ROUNDING:
+        if not distances or min(distances)[0] > ROUNDING_TOLERANCE:
             return False
         del remaining[min(distances)[1]]
     return not remaining

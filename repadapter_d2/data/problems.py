@@ -10,7 +10,7 @@ MAX_NAMES_IN_WARNING = 20
 
 
 class Problems:
-    """Collects problems, so that the user hears of all of them at once.
+    """Collects warnings and errors, so that they are all reported at once.
 
     A `kind` is a heading that says what is wrong, and `where` names one file or entry.
     """

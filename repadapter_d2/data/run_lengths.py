@@ -20,8 +20,11 @@ def decompress_runs(counts: str) -> list[int]:
         value |= (bits & 0b11111) << shift
         shift += 5
         if not bits & 0b100000:
-            value -= (1 << shift) if bits & 0b10000 else 0
-            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            if bits & 0b10000:  # The sign bit.
+                value -= 1 << shift
+            if len(runs) > 2:
+                value += runs[-2]
+            runs.append(value)
             value = shift = 0
     return runs
 

@@ -1,4 +1,4 @@
-"""What every label reader produces and the checks repair, and its form as a Detectron2 record."""
+"""The types that label readers produce and checks repair, and their form as Detectron2 records."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -54,7 +54,7 @@ class ImageSplit:
         return self.recognise(samples)[0]
 
     def trained_files_among(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Return the samples with the pixels and, where it is known, the name of a trained image.
+        """Return the samples that match a trained image in pixels and, if it is known, in name.
 
         A benchmark's own duplicates have other names. They stay, so that its score is comparable.
         """

@@ -58,6 +58,7 @@ def _image_pages(tiff: Any) -> list[Any]:
 
 
 def _single_page_bands(page: Any, bands: Sequence[int]) -> np.ndarray:
+    """Decode a page and return its chosen bands, with any alpha channel blended or dropped."""
     count = _band_count(page)
     is_tagged_alpha = count == page.samplesperpixel and page.extrasamples[-1:] in ALPHA_TAGS
     is_rgb_and_one = count == 4 and _colour_space(page) in ("RGB", "YCBCR")
@@ -132,7 +133,7 @@ def _convert_to_rgb(pixels: np.ndarray, photometric: str) -> np.ndarray:
 
 
 def _no_data_mask(pixels: np.ndarray, declared: str | None) -> np.ndarray | None:
-    """Return where the pixels have GDAL's no-data value. With 8 bits they need no range."""
+    """Return where the pixels have GDAL's no-data value. None if it is unset, or for 8 bits."""
     if not declared or pixels.dtype in (np.uint8, np.bool_):
         return None
     with np.errstate(over="ignore"):

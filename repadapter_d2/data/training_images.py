@@ -17,7 +17,7 @@ REDUCTIONS = (8, 4, 2)
 
 
 class TrainingImages:
-    """Gives a record's pixels, the same whether or not they come from the cache.
+    """Reads and caches each record's pixels, shrunk as far as the training size allows.
 
     Args:
         read: returns a record's image, and may shrink it by the factor that it is given.

@@ -87,7 +87,7 @@ class VideoReader(contextlib.closing):
         check_size(width, frame.height)
         bits = max(component.bits for component in frame.format.components)
         is_grey = frame.format.name.startswith(("gray", "ya"))
-        # A camera's 10-bit YUV is ordinary video. Deep grey and RGB hold a sensor's values.
+        # A camera's 10-bit YUV is ordinary video. Grey and RGB of over 8 bits are sensor values.
         if bits <= 8 or (bits < 16 and not is_grey and not frame.format.is_rgb):
             return frame.to_ndarray(width=width, format="rgb24")
         pixels = frame.to_ndarray(width=width, format="gray16le" if is_grey else "rgb48le")

@@ -112,7 +112,7 @@ class Checkpointer:
             self.take_checkpoint(step)
 
     def is_new_best(self, validation: Validation) -> bool:
-        """Return whether it has the best AP so far. The starting weights lose a tie."""
+        """Return whether this AP beats the best so far, or ties with the starting weights'."""
         if self.best is None or self.best.step == validation.step:
             return True
         if self.best.step == 0:
@@ -121,7 +121,7 @@ class Checkpointer:
 
     def keep_as_best(self, checkpoint: Checkpoint, validation: Validation) -> None:
         """Save and export a checkpoint that is not the last as the best model."""
-        # With today's data keys, so that `evaluate` finds the images of this validation.
+        # With the current data keys, so that `evaluate` finds the images of this validation.
         cfg = with_overrides(checkpoint.cfg, {"DATASETS": self.trainer.cfg.DATASETS})
         checkpoint = dataclasses.replace(
             checkpoint, cfg=cfg, threshold=validation.threshold, split=self.split
@@ -208,6 +208,7 @@ class MergedExporter:
             self.wait()
 
     def _write(self, checkpoint: Checkpoint, as_last: bool, as_best: bool) -> float:
+        """Merge and write the checkpoint. Return the relative error of the merged features."""
         model, cfg = checkpoint.detector()
         if not as_last:
             return write_merged(model, cfg, self.folder.merged_best, split=checkpoint.split)

@@ -72,8 +72,8 @@ def run_steps(plan: Plan, steps: int) -> Timings:
     cfg = with_overrides(plan.cfg, {"DATALOADER.NUM_WORKERS": 0, "TEST.PRECISE_BN.NUM_ITER": 1})
     started = time.perf_counter()
     # A copy, since the optimizer would change the checkpoint's momentum in place.
-    trial = dataclasses.replace(plan, cfg=cfg, checkpoint=copy.deepcopy(plan.checkpoint))
-    trainer = Trainer(trial, scale_loss=False)
+    dry_run_plan = dataclasses.replace(plan, cfg=cfg, checkpoint=copy.deepcopy(plan.checkpoint))
+    trainer = Trainer(dry_run_plan, scale_loss=False)
     setup_seconds = time.perf_counter() - started
     feature_seconds = [0.0]  # The time spent on cached features so far, after each step.
     with trainer.data.stream("training") as trainer.batches, EventStorage() as trainer.storage:

@@ -1,4 +1,4 @@
-"""The ResNet while it does not train: folded, with no backward pass, and its features cached."""
+"""Run a frozen ResNet with its BN folded in, no backward pass, and a cache of its features."""
 
 import contextlib
 import hashlib
@@ -31,10 +31,12 @@ class CompactFeatures(NamedTuple):
 
     @classmethod
     def of(cls, features: Tensor) -> "CompactFeatures":
+        """Quantise (1, C, H, W) features to 8 bits, with one scale for each channel."""
         scale = features.amax((2, 3), keepdim=True).float().clamp(min=1e-12) / 255
         return cls((features / scale).round().to(torch.uint8), scale)
 
     def expand(self) -> Tensor:
+        """Return the features as floats again."""
         return self.levels * self.scale
 
 
@@ -56,7 +58,7 @@ class FrozenBackbone:
 
     @contextlib.contextmanager
     def in_place_of_resnet(self) -> Iterator[None]:
-        """Answer the detector's calls to its ResNet."""
+        """Replace the ResNet's `forward` with `features` within the block."""
         self.resnet.forward = self.features
         try:
             yield
@@ -78,6 +80,7 @@ class FrozenBackbone:
         return features
 
     def image_features(self, image: Tensor) -> dict[str, CompactFeatures]:
+        """Return one image's features from the cache, or compute and, if they fit, cache them."""
         key = image.shape, hashlib.sha256(image.contiguous().cpu().numpy().data).digest()
         if key in self.cache:
             return self.cache[key]

@@ -1,4 +1,4 @@
-"""What happens between training steps. `run_training` registers these hooks in order."""
+"""The hooks that run between training steps. `run_training` registers them in order."""
 
 import contextlib
 import importlib.util

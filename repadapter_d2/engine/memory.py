@@ -35,7 +35,7 @@ def largest_batch_that_fits(plan: Plan, sizes: Sequence[int]) -> int:
 
     Each is tried for real, so the answer holds on a GPU that other programs share.
     """
-    plan = dataclasses.replace(plan, cfg=at_its_heaviest(plan.cfg))
+    plan = dataclasses.replace(plan, cfg=worst_case_config(plan.cfg))
     data = Batches(plan.cfg, plan.augmentations)
     try:
         model = build_starting_model(plan, data)
@@ -44,7 +44,7 @@ def largest_batch_that_fits(plan: Plan, sizes: Sequence[int]) -> int:
     solver = Solver(plan.cfg, model, scale_loss=False)
 
     def fits(size: int) -> bool:
-        batch = data.mapper.batch(heaviest_records(data.records, math.ceil(HEADROOM * size)))
+        batch = data.mapper.batch(worst_case_records(data.records, math.ceil(HEADROOM * size)))
         try:
             with EventStorage():
                 # Twice, since the optimizer's state exists only after the first update.
@@ -60,7 +60,7 @@ def largest_batch_that_fits(plan: Plan, sizes: Sequence[int]) -> int:
     return min(all_gather(size))
 
 
-def at_its_heaviest(cfg: CfgNode) -> CfgNode:
+def worst_case_config(cfg: CfgNode) -> CfgNode:
     """Return the config with its largest image size only, and with weights that do not change."""
     up = 1 + cfg.INPUT.SCALE_JITTER
     overrides = {
@@ -89,8 +89,8 @@ def with_more_positives(cfg: CfgNode) -> CfgNode:
     return with_overrides(cfg, overrides)
 
 
-def heaviest_records(records: Sequence[Record], count: int) -> list[Record]:
-    """Return `count` records: the longest image, to which the batch is padded, and the fullest."""
+def worst_case_records(records: Sequence[Record], count: int) -> list[Record]:
+    """Return a worst-case batch: the most elongated image, and those with the most objects."""
 
     def elongation(record: Record) -> float:
         return max(record["width"], record["height"]) / min(record["width"], record["height"])
@@ -103,7 +103,7 @@ def heaviest_records(records: Sequence[Record], count: int) -> list[Record]:
 def out_of_memory_before_training(cfg: CfgNode) -> UserError:
     """Return the error for a first step that does not fit."""
     advice = f"Lower --image-size (now {largest_size(cfg.INPUT.MIN_SIZE_TRAIN)})"
-    if parts := more_parts(cfg):
+    if parts := next_accumulation(cfg):
         advice += (
             f" or --batch-size (now {cfg.SOLVER.IMS_PER_BATCH}), add SOLVER.ACCUMULATE {parts}"
         )
@@ -114,8 +114,8 @@ def out_of_memory_before_training(cfg: CfgNode) -> UserError:
 
 
 def out_of_memory_in_training(cfg: CfgNode) -> UserError:
-    """Return the error for a later step that does not fit, with the command that goes on."""
-    folder, parts = RunFolder(cfg.OUTPUT_DIR), more_parts(cfg)
+    """Return the error for a later step that does not fit, with the command to resume with."""
+    folder, parts = RunFolder(cfg.OUTPUT_DIR), next_accumulation(cfg)
     option = f"SOLVER.ACCUMULATE {parts}"
     if not parts:  # One image at a time is already too much.
         option = f"--image-size {largest_size(cfg.INPUT.MIN_SIZE_TRAIN) * 3 // 4}"
@@ -129,7 +129,7 @@ def out_of_memory_in_training(cfg: CfgNode) -> UserError:
     return UserError(f"{cfg.MODEL.DEVICE} ran out of memory. {advice}")
 
 
-def more_parts(cfg: CfgNode) -> int | None:
+def next_accumulation(cfg: CfgNode) -> int | None:
     """Return the next larger SOLVER.ACCUMULATE that divides a device's images, if there is one."""
     images = cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
     larger = range(cfg.SOLVER.ACCUMULATE + 1, images + 1)

@@ -146,7 +146,7 @@ class Solver:
         return totals
 
     def update(self, step: int) -> None:
-        """Clip the gradients, and update all parameters but those that the method holds still."""
+        """Clip the gradients, and update all parameters but those that the method skips now."""
         for parameter in self.method.resting(self.resnet, step):
             parameter.grad = None
         if self.clipping.ENABLED:
@@ -169,7 +169,7 @@ class Solver:
         return {name: part.state_dict() for name, part in parts.items()}
 
     def resume(self, state: dict[str, Any], step: int) -> None:
-        """Restore momentum and the loss scale. Learning rates follow today's config."""
+        """Restore momentum and the loss scale. Learning rates follow the current config."""
         groups = self.optimizer.state_dict()["param_groups"]
         self.optimizer.load_state_dict(
             {"state": state["optimizer"]["state"], "param_groups": groups}

@@ -30,7 +30,7 @@ SUMMARY_FORMAT = 2
 
 
 def is_finished(plan: Plan) -> bool:
-    """Return whether a resumed run has done all its steps, and has its scores on today's data."""
+    """Return whether a resumed run has done all its steps, and is scored on the current data."""
     if not (plan.checkpoint and plan.checkpoint.step == plan.cfg.SOLVER.MAX_ITER):
         return False
     file = RunFolder(plan.cfg.OUTPUT_DIR).summary
@@ -113,10 +113,8 @@ def write_results(folder: RunFolder, trainer: Trainer, checkpointer: Checkpointe
         step = best.step if best else trainer.max_iter
         threshold = deployed_threshold(trainer.cfg, best.threshold if best else None)
         title = f"{folder.path.name}, step {step}"
-        read, progress = (
-            trainer.data.mapper.read,
-            training_progress(trainer, folder, trainer.max_iter),
-        )
+        read = trainer.data.mapper.read
+        progress = training_progress(trainer, folder, trainer.max_iter)
         write_report(folder.path, reported, read, title, threshold, training=progress)
         logger.info(f"Report: {folder.path / 'report.html'}")
         summary["scores"] = reported.scores

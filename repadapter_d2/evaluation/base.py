@@ -1,4 +1,4 @@
-"""What all protocols share: collecting each image's results from every rank."""
+"""The base class of the evaluators, which collects each image's results from every rank."""
 
 from dataclasses import dataclass
 from typing import Any

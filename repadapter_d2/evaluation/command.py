@@ -23,6 +23,8 @@ from .scores import Scores
 
 @dataclass(frozen=True)
 class ScoredModel:
+    """A model to evaluate, with its path, config and confidence threshold."""
+
     #: The run folder, merged folder or checkpoint, as the user named it.
     source: Path
     cfg: CfgNode
@@ -73,7 +75,7 @@ def evaluate_and_report(
     return scores
 
 
-class InOtherClasses(InferenceModel):
+class ClassRemappingModel(InferenceModel):
     """A model whose detections are renumbered to `classes`, by name. Others are dropped."""
 
     def __init__(self, scored: ScoredModel, classes: list[str]) -> None:
@@ -101,7 +103,7 @@ def evaluate_other(other: ScoredModel, cfg: CfgNode) -> EvalResult | None:
         "MODEL.MASK_ON": ours.MASK_ON and theirs.MASK_ON,
         "MODEL.KEYPOINT_ON": ours.KEYPOINT_ON and theirs.KEYPOINT_ON and same_points,
     }
-    model = InOtherClasses(other, cfg.DATASETS.CLASSES)
+    model = ClassRemappingModel(other, cfg.DATASETS.CLASSES)
     return evaluate_dataset(with_overrides(cfg, overrides), model, cfg.DATASETS.TEST[0])
 
 

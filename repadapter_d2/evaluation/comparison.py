@@ -23,7 +23,7 @@ class Difference:
 
     ap: float
     other_ap: float
-    #: Of `ap - other_ap`.
+    #: The 95% interval of `ap - other_ap`.
     interval: list[float]
     #: How many images have an object that counts.
     images: int

@@ -9,12 +9,12 @@ from pycocotools import mask as mask_util
 
 from .matching import EvalResult, Matches, average_precision, group_indices
 
-#: From this IoU on, a detection is on an object. Below the other, it is on the background.
+#: A detection is "on" an object from FOREGROUND_IOU up, and "near" it from BACKGROUND_IOU up.
 FOREGROUND_IOU, BACKGROUND_IOU = 0.5, 0.1
 
 
 class Kind(IntEnum):
-    """What became of a detection or an object. In lower case, these are keys in scores.json."""
+    """The outcome of a detection or an object. In lower case, these are keys in scores.json."""
 
     #: An object that no detection is on.
     MISSED = 0
@@ -40,8 +40,9 @@ ERROR_KINDS = tuple(kind for kind in Kind if kind < Kind.TRUE_POSITIVE)
 class Cases:
     """The entries of the confusion matrix, for all confidence thresholds at once.
 
-    A case holds at the thresholds in (low, high]. At any one threshold, each object is in the row
-    of its class once, and each detection that is kept is in the column of its class once.
+    Each array has one value per case: a detection, a missed object, or the two as a pair. A case
+    counts at the thresholds in (low, high]. At any one threshold, each object is in the row of its
+    class once, and each detection that is kept is in the column of its class once.
     """
 
     kind: np.ndarray
@@ -56,7 +57,7 @@ class Cases:
     high: np.ndarray
 
     def at(self, threshold: float) -> np.ndarray:
-        """Return which cases hold at the threshold."""
+        """Return a mask of the cases that count at this confidence threshold."""
         return (self.low < threshold) & (threshold <= self.high)
 
     def count(
@@ -77,7 +78,7 @@ class Cases:
 
 @dataclass
 class ErrorBreakdown:
-    """Why each detection of a matching is right or wrong."""
+    """Each detection's outcome (true positive or kind of error), and the object that it is on."""
 
     matches: Matches
     #: (detections,): its Kind, the object that it is on or near (or -1), and their IoU.
@@ -89,21 +90,22 @@ class ErrorBreakdown:
 
     @cached_property
     def cases(self) -> Cases:
+        """The confusion matrix's entries: one for each detection, and for each possible miss."""
         matches, none = self.matches, self.matches.object_counts.shape[1]
         counted = np.flatnonzero(self.kind != Kind.IGNORED)
         confused = np.flatnonzero(self.kind == Kind.CLASS)
         # Once the threshold is low enough to keep an object's true positive too, the more
         # confident detection of the wrong class is one too many.
-        outdone = confused[self.tp_score[self.target[confused]] > 0]
+        superseded = confused[self.tp_score[self.target[confused]] > 0]
         low = np.zeros(len(self.kind))
-        low[outdone] = self.tp_score[self.target[outdone]]
+        low[superseded] = self.tp_score[self.target[superseded]]
 
         objects = np.flatnonzero(~matches.object_ignored)
         found_up_to = self.tp_score.copy()
         found_up_to[self.target[confused]] = matches.score[confused]
 
-        rows = np.concatenate([counted, outdone])
-        kind = np.concatenate([self.kind[counted], np.full(len(outdone), Kind.DUPLICATE)])
+        rows = np.concatenate([counted, superseded])
+        kind = np.concatenate([self.kind[counted], np.full(len(superseded), Kind.DUPLICATE)])
         true_class = np.full(len(rows), none)
         has_row = np.isin(kind, (Kind.TRUE_POSITIVE, Kind.CLASS))
         true_class[has_row] = matches.object_label[self.target[rows[has_row]]]
@@ -114,8 +116,8 @@ class ErrorBreakdown:
             predicted_class=np.concatenate([matches.label[rows], np.full(len(objects), none)]),
             detection=np.concatenate([rows, np.full(len(objects), -1)]),
             object=np.concatenate([self.target[rows], objects]),
-            low=np.concatenate([low[counted], np.zeros(len(outdone)), found_up_to[objects]]),
-            high=np.concatenate([matches.score[counted], low[outdone], np.ones(len(objects))]),
+            low=np.concatenate([low[counted], np.zeros(len(superseded)), found_up_to[objects]]),
+            high=np.concatenate([matches.score[counted], low[superseded], np.ones(len(objects))]),
         )
 
     def counts(self, threshold: float) -> dict[Kind, int]:
@@ -134,6 +136,7 @@ class ErrorBreakdown:
         return {kind: max(self._ap50_after_fixing(kind) - actual, 0.0) for kind in ERROR_KINDS}
 
     def _ap50_after_fixing(self, fixed: Kind | None) -> float:
+        """Return the AP50 with all errors of one kind corrected, or as it is for None."""
         matches = self.matches
         label, tp = matches.label.copy(), self.kind == Kind.TRUE_POSITIVE
         is_kept = (self.kind != Kind.IGNORED) & (self.kind != fixed)

@@ -7,7 +7,7 @@ from .matching import EvalResult, Matches
 #: The quantile of the normal distribution for 95%.
 Z = 1.96
 BOOTSTRAP_SAMPLES = 200
-#: With fewer objects, a bootstrap is too sure of itself: ten right of ten give 100 to 100.
+#: With fewer objects, a bootstrap interval is too narrow: ten right of ten give 100 to 100.
 MIN_OBJECTS_FOR_BOOTSTRAP = 30
 
 

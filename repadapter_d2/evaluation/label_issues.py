@@ -54,10 +54,10 @@ def bad_boxes(errors: ErrorBreakdown) -> Iterator[LabelIssue]:
     matches = errors.matches
     rows = np.flatnonzero(np.isin(errors.kind, (Kind.TRUE_POSITIVE, Kind.LOOSE)))
     # A loose detection beside a label that has its own true positive is of something else.
-    rows = rows[(errors.kind[rows] != Kind.LOOSE) | ~is_explained(errors, rows)]
+    rows = rows[(errors.kind[rows] != Kind.LOOSE) | ~has_true_positive(errors, rows)]
     rows = rows[np.unique(errors.target[rows], return_index=True)[1]]
-    misfit = np.interp(errors.iou[rows], [FOREGROUND_IOU, GOOD_IOU], [1, 0])
-    for row, score in zip(rows, matches.score[rows] * misfit, strict=True):
+    box_error = np.interp(errors.iou[rows], [FOREGROUND_IOU, GOOD_IOU], [1, 0])
+    for row, score in zip(rows, matches.score[rows] * box_error, strict=True):
         yield LabelIssue("bad_box", score, matches.image[row], errors.target[row], row)
 
 
@@ -81,7 +81,7 @@ def missing_labels(errors: ErrorBreakdown) -> Iterator[LabelIssue]:
     matches = errors.matches
     is_unlabelled = np.isin(errors.kind, (Kind.BACKGROUND, Kind.BOTH))
     loose = np.flatnonzero(errors.kind == Kind.LOOSE)
-    is_unlabelled[loose] = is_explained(errors, loose)
+    is_unlabelled[loose] = has_true_positive(errors, loose)
     scores = matches.score * (1 - errors.iou)
     for image, rows in enumerate(matches.detections_by_image):
         rows = rows[is_unlabelled[rows] & (scores[rows] >= MIN_SCORE)]
@@ -95,8 +95,8 @@ def missing_labels(errors: ErrorBreakdown) -> Iterator[LabelIssue]:
             yield LabelIssue("missing", scores[row], image, -1, row)
 
 
-def is_explained(errors: ErrorBreakdown, rows: np.ndarray) -> np.ndarray:
-    """Return whether each one's object has a true positive of at least half its confidence."""
+def has_true_positive(errors: ErrorBreakdown, rows: np.ndarray) -> np.ndarray:
+    """Return whether each detection's object has a true positive of at least half its score."""
     return errors.tp_score[errors.target[rows]] >= errors.matches.score[rows] / 2
 
 

@@ -1,4 +1,4 @@
-"""The one matching of detections to labels, which every count, table and picture comes from."""
+"""Match detections to labels once. Every count, table and picture comes from that matching."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""The picture that ends a run: loss, AP and, for Rep-Adapter layers, what they learned."""
+"""Draw report.png: the loss and AP curves and, for Rep-Adapter, how each layer has changed."""
 
 import io
 from pathlib import Path
@@ -46,7 +46,9 @@ def draw_report(
     path: Path, metrics: list[dict[str, float]], model: nn.Module, scales: dict[str, Tensor]
 ) -> None:
     """Write report.png. `scales` is from `pretrained_scales`, and empty for other methods."""
-    layout = [["loss", "AP"], *([["lr", "lr"], ["angle", "angle"]] if scales else [])]
+    layout = [["loss", "AP"]]
+    if scales:
+        layout += [["lr", "lr"], ["angle", "angle"]]
     figure = Figure(figsize=(11, 3.2 * len(layout)), layout="constrained")
     axes = figure.subplot_mosaic(layout)  # type: ignore[arg-type]
     draw_curves(axes["loss"], metrics, {"total_loss": "total"}, "Training loss")

@@ -16,7 +16,7 @@ TRUE_POSITIVE, FALSE_POSITIVE, IGNORED = 1, 0, -1
 
 @dataclass
 class VocEvaluator(Evaluator):
-    """VOC 2007 averages precision at `eleven_points` of recall; later years take the area."""
+    """Scores boxes by VOC's AP: at `eleven_points` of recall (2007), or as the curve's area."""
 
     eleven_points: bool
 

@@ -12,7 +12,7 @@ from ..runs.verify_merge import probe_image
 from ..utils.errors import UserError
 
 BOX_TOLERANCE, SCORE_TOLERANCE, MASK_TOLERANCE = 0.01, 1e-4, 1e-3
-#: Of the height and the width of the image that the model was traced on.
+#: The sizes to check at, as factors of the traced image's height and width.
 SCALES = [(1, 1), (0.7, 0.9), (1.3, 1.1), (0.26, 0.37)]
 MAX_TRIES = 5
 

@@ -51,7 +51,7 @@ def predict_files(
 
     with Journal(output) as journal:
         job = Job(predictor, output, settings, journal)
-        # Files that only an earlier try was given keep their results.
+        # Files that were given only before a resume keep their results.
         keys = list(dict.fromkeys([*(each.key for each in inputs), *journal.progress]))
         try:
             job.run(inputs)
@@ -99,7 +99,7 @@ def _earlier_settings(output: Path, sources: list[Path], resume: bool) -> dict[s
 def _claim_folder(
     output: Path, predictor: Predictor, settings: Settings, earlier: dict[str, Any] | None
 ) -> None:
-    """Mark a new output folder. Refuse to mix other settings' results into an earlier one."""
+    """Store the settings in a new output folder, or check that a resumed one has the same."""
     current = {"model": _hash_weights(predictor), "tile": predictor.cfg.INPUT.TILE}
     current |= dataclasses.asdict(settings)
     if earlier is None:

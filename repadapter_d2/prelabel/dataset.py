@@ -18,7 +18,7 @@ from .writers import IMAGES, WRITERS, LabelScheme
 
 
 class PrelabelDataset:
-    """The pre-labels of one output folder. `earlier` are the results of its earlier tries."""
+    """The pre-labels of one output folder. `earlier` are the results from before a resume."""
 
     def __init__(
         self, output: Path, format: str, scheme: LabelScheme, earlier: Iterable[Result]

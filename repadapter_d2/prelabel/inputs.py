@@ -34,7 +34,7 @@ class Input(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The same for one file in every try, whatever the working folder."""
+        """The file's absolute path, which identifies it in the journal after a resume."""
         return str(self.path.parent.resolve() / self.path.name)
 
 
@@ -44,13 +44,14 @@ def find_inputs(sources: Iterable[str | Path]) -> list[Input]:
     other_files = Counter[str]()
     for source in map(Path, sources):
         found = []
-        if not source.is_dir():
+        if source.is_dir():
+            for path in sorted(_walk(source)):
+                if path.suffix.lower() in SUFFIXES or path.is_dir():
+                    found.append(Input(path, _picture_name(path.relative_to(source))))
+                else:
+                    other_files[path.suffix.lower() or "without a suffix"] += 1
+        else:
             found.append(Input(source, _picture_name(Path(source.name))))
-        for path in sorted(_walk(source)) if source.is_dir() else []:
-            if path.suffix.lower() in SUFFIXES or path.is_dir():
-                found.append(Input(path, _picture_name(path.relative_to(source))))
-            else:
-                other_files[path.suffix.lower() or "without a suffix"] += 1
         for each in found:
             inputs.setdefault(each.key, each)
     if other_files:

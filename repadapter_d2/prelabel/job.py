@@ -50,7 +50,7 @@ class UnusableFile(Exception):
 
 
 @contextlib.contextmanager
-def blame_the_file() -> Iterator[None]:
+def errors_as_unusable_file() -> Iterator[None]:
     """Turn any error into `UnusableFile`. Writes stay outside, since a full disk stops the job."""
     try:
         yield
@@ -61,7 +61,7 @@ def blame_the_file() -> Iterator[None]:
 
 
 class Job:
-    """The work on one output folder, which goes on from what its journal holds."""
+    """Predicts into one output folder, and skips the work that its journal already records."""
 
     def __init__(
         self, predictor: Predictor, output: Path, settings: Settings, journal: Journal
@@ -69,7 +69,7 @@ class Job:
         self.predictor, self.model = predictor, predictor.inference_model
         self.output, self.settings, self.journal = output, settings, journal
         self.pictures = UniqueNames(progress.picture for progress in journal.progress.values())
-        #: The files that failed in this try, and why.
+        #: The files that failed in this run, and why.
         self.failures: dict[Path, str] = {}
         self.dataset = None
         if settings.labels:
@@ -102,7 +102,7 @@ class Job:
 
     def _start(self, source: Input) -> bool:
         """Enter a new or changed file in the journal. Return whether it has work left."""
-        with blame_the_file():
+        with errors_as_unusable_file():
             if source.path.is_dir():
                 raise ValueError("this folder cannot be listed")
             status = source.path.stat()
@@ -122,7 +122,7 @@ class Job:
         for source in ProgressBar(sources, "Predicting", unit="image"):
             with self._record_failure(source):
                 if self._start(source):
-                    with blame_the_file():
+                    with errors_as_unusable_file():
                         rgb = self.predictor.read(source.path)
                     yield source, rgb
 
@@ -140,7 +140,7 @@ class Job:
                 self._process_image(source, rgb, instances)
 
     def _process_image(self, source: Input, rgb: np.ndarray, instances: Instances | None) -> None:
-        with blame_the_file():
+        with errors_as_unusable_file():
             if instances is None:
                 instances = self.model(rgb)
             result = self._as_result(instances, rgb, source, frame=None)
@@ -160,7 +160,7 @@ class Job:
 
     def _process_video(self, source: Input) -> None:
         """Write the video with its detections drawn and, beside it, a line for each frame."""
-        with blame_the_file():
+        with errors_as_unusable_file():
             video = VideoReader(source.path, self.predictor.pixel_range)
         writer = VideoWriter(self._picture_path(source), video.rate / self.settings.every)
         lines_path = writer.path.with_suffix(".jsonl")
@@ -181,17 +181,17 @@ class Job:
     def _read_frames(self, video: VideoReader) -> Iterator[tuple[Frame, np.ndarray]]:
         every = self.settings.every
         total = -(-video.stream.frames // every) or None
-        with blame_the_file():
+        with errors_as_unusable_file():
             for frame in ProgressBar(video.frames(every), "Frames", total, unit="frame"):
                 yield frame, self.predictor.read(frame.pixels)
 
     def _process_frames(
         self, source: Input, batch: list[tuple[Frame, np.ndarray]], writer: VideoWriter
     ) -> Iterator[tuple[Frame, Result]]:
-        """Detect in the frames that no earlier try has, and add all their pictures to the video."""
+        """Predict on the frames with no stored result, and add all their pictures to the video."""
         stored = {frame.number: self.journal.result(source.key, frame.number) for frame, _ in batch}
         new = [rgb for frame, rgb in batch if not stored[frame.number]]
-        with blame_the_file():
+        with errors_as_unusable_file():
             found = iter(self._predict(new))
         for frame, rgb in batch:
             if result := stored[frame.number]:
@@ -209,6 +209,7 @@ class Job:
     def _store_frame(
         self, source: Input, frame: Frame, rgb: np.ndarray, instances: Instances
     ) -> Result:
+        """Add a frame's result to the journal and, with --labels, its image to the dataset."""
         result = self._as_result(instances, rgb, source, frame.number)
         if self.dataset:
             stem = f"{source.name.stem}_{frame.number:06d}"

@@ -1,4 +1,4 @@
-"""results.jsonl: each result as it comes, from which all tables are made and a job resumes."""
+"""Append each result to results.jsonl, from which the tables are made and a job resumes."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ JOURNAL = "results.jsonl"
 
 @dataclass
 class Result:
-    """What was found in one image or video frame."""
+    """The detections in one image or video frame."""
 
     #: As the user gave it.
     file: str
@@ -37,13 +37,13 @@ class Result:
 
     @property
     def name(self) -> str:
-        """What the tables call it."""
+        """The name in the tables: the file, and for a video also the frame's number."""
         return self.file if self.frame is None else f"{self.file}#{self.frame}"
 
 
 @dataclass
 class Progress:
-    """How far one input file has come."""
+    """The journal's state for one input file: its stored results, and whether it is finished."""
 
     #: Its size and time of change. A file that has changed is predicted again.
     stamp: list[int]
@@ -106,7 +106,7 @@ class Journal(contextlib.closing):
                 raise UserError(f"Another `predict` is writing to {self.path.parent}.") from error
 
     def _load(self) -> None:
-        """Read what earlier tries stored, and remove a last line that a kill has cut short."""
+        """Read the existing entries, and remove a last line that a kill has cut short."""
         offset = 0
         while (line := self._line_at(offset)).endswith(b"\n"):
             try:
@@ -125,6 +125,7 @@ class Journal(contextlib.closing):
         self._apply(entry, offset)
 
     def _apply(self, entry: dict[str, Any], offset: int) -> None:
+        """Update `progress` with the entry that starts at this byte of the journal."""
         key = entry["source"]
         if "started" in entry:
             self.progress[key] = Progress(**entry["started"])

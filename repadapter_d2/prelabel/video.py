@@ -9,7 +9,7 @@ from PIL import Image
 from ..data.image_limits import import_decoder
 from ..utils.files import PARTIAL, report_write_errors
 
-#: The common frame rates have whole steps in it, and both codecs accept it.
+#: At the common frame rates a frame lasts a whole number of these ticks. Both codecs accept it.
 TIME_BASE = Fraction(1, 60_000)
 
 

@@ -65,8 +65,9 @@ def write_coco(folder: Path, samples: list[Sample], scheme: LabelScheme) -> None
     # Of two categories with one name the later is used, since Roboflow lists a parent first.
     class_ids = {name: class_id for class_id, name in numbered}
     categories = [{"id": class_id, "name": name} for class_id, name in numbered]
-    for category in categories if scheme.keypoint_names else []:
-        category |= {"keypoints": scheme.keypoint_names, "skeleton": []}
+    if scheme.keypoint_names:
+        for category in categories:
+            category |= {"keypoints": scheme.keypoint_names, "skeleton": []}
     images, annotations = list[dict](), list[dict]()
     for image_id, sample in enumerate(samples, 1):
         width, height = _size(sample)

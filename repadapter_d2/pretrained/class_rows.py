@@ -21,6 +21,8 @@ NEW_CLASS_FRACTION = 0.01
 
 @dataclass(frozen=True)
 class ClassRows:
+    """Maps a weights file's classes to the model's, and rearranges output layers to match."""
+
     #: For each of the model's classes, its index among the file's, if it has one.
     source_indices: list[int | None]
     #: How many classes the file has.
@@ -98,7 +100,7 @@ def match_classes(weights: Weights, cfg: CfgNode) -> ClassRows:
     """Match the model's classes to the file's: by name if both have names, else by position."""
     count, source_count = class_count(cfg), _count_classes(weights.heads)
     names, source_names = list(cfg.DATASETS.CLASSES), weights.classes
-    if not source_names and _are_cocos(source_count, names):
+    if not source_names and _are_coco_classes(source_count, names):
         source_names = COCO_CLASSES
 
     indices: list[int | None]
@@ -128,7 +130,7 @@ def _count_classes(heads: dict[str, Tensor]) -> int:
     return scores[0] - 1  # Less the background.
 
 
-def _are_cocos(source_count: int, names: list[str]) -> bool:
+def _are_coco_classes(source_count: int, names: list[str]) -> bool:
     """Return whether a file's unnamed classes are COCO's, as the 80 of Detectron2's zoo are."""
     if source_count != len(COCO_CLASSES):
         return False

@@ -91,6 +91,7 @@ def _report_errors_in(path: Path) -> Iterator[None]:
 
 
 def _from_record(record: dict) -> tuple[Preprocessing, list[str]]:
+    """Return the preprocessing and the classes in the metadata of this package's exports."""
     if record["format"] != RECORD_FORMAT:
         raise ValueError(f"its format {record['format']} needs a newer repadapter_d2")
     values = {field: record["preprocessing"][field] for field in PREPROCESSING_KEYS}
@@ -98,6 +99,7 @@ def _from_record(record: dict) -> tuple[Preprocessing, list[str]]:
 
 
 def _from_detector_config(config: dict) -> tuple[Preprocessing, list[str]]:
+    """Return the preprocessing and the classes in a Detectron2 config."""
     if config["MODEL"].get("RESNETS", {}).get("NORM") in ("GN", "LN"):
         raise ValueError("its ResNet does not use BatchNorm")
     classes = list(config.get("DATASETS", {}).get("CLASSES", []))

@@ -59,7 +59,8 @@ def find_tensors(content: Any, key: str = "", parents: tuple = ()) -> Iterator[t
     elif isinstance(content, Tensor) and content.is_floating_point():
         yield key, content.detach().float()
     elif isinstance(content, dict | list | tuple) and id(content) not in parents:
-        for name, value in content.items() if isinstance(content, dict) else enumerate(content):
+        children = content.items() if isinstance(content, dict) else enumerate(content)
+        for name, value in children:
             path = key if name in _MODULE_SLOTS else f"{key}.{name}".lstrip(".")
             yield from find_tensors(value, path, (*parents, id(content)))
 

@@ -68,6 +68,7 @@ def _with_checksum(source: str) -> str:
 
 
 def _is_edited(script: Path) -> bool:
+    """Return whether the script exists and no longer matches the checksum in its first line."""
     if not script.exists():
         return False
     text = script.read_text(encoding="utf-8", errors="replace")

@@ -45,7 +45,7 @@ def recalibrate(model: Any, batches: Iterator[list[dict]], steps: int) -> None:
 
 
 def recalibrate_at_step(step: int, model: Any, batches: Batches, precise_bn: CfgNode) -> None:
-    """Recalibrate on the batches of this step's own stream, which leaves training's order alone."""
+    """Recalibrate on batches that are seeded by `step`, so that training's order is unchanged."""
     if get_bn_modules(model):
         with batches.stream(f"calibration {step}") as stream:
             recalibrate(model, stream, precise_bn.NUM_ITER if precise_bn.ENABLED else 0)
@@ -54,7 +54,7 @@ def recalibrate_at_step(step: int, model: Any, batches: Batches, precise_bn: Cfg
 def recalibrate_checkpoint(
     checkpoint: Checkpoint, device: str | torch.device | None, data: str | Path | None = None
 ) -> Checkpoint:
-    """Return the checkpoint with recalibrated statistics, if a signal made the run skip that.
+    """Return the checkpoint with its BN statistics recalibrated, if an interrupt skipped that.
 
     `data` is where the run's dataset folder is now, in case it has moved.
     """

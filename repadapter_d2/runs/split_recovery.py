@@ -60,6 +60,7 @@ def _read(keys: CfgNode, requirements: LabelRequirements) -> tuple[str, Splits] 
 
 
 def _draw_again(splits: Splits, keys: CfgNode) -> ImageSplit:
+    """Repeat the run's seeded holdout and MAX_TRAIN_IMAGES draws, and return its split."""
     train, val = splits["train"], splits.get("val")
     if val is None:
         holdout = Holdout(keys.HOLDOUT, keys.SPLIT_SEED, keys.CAREFUL_HOLDOUT)

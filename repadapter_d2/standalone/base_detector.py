@@ -15,6 +15,8 @@ from .tiling import detect_on_tiles
 
 
 class BaseDetector:
+    """Reads, resizes and tiles an image, and formats the results. Subclasses run the model."""
+
     #: The classes, preprocessing, size, threshold, tile and pixel range, as in model.json.
     settings: dict[str, Any]
 
@@ -40,7 +42,7 @@ class BaseDetector:
         return [self.describe(found, row, *rgb.shape[:2]) for row in range(len(found))]
 
     def detect_whole(self, rgb: np.ndarray) -> Detections:
-        """Resize an image or a tile, run the model, and return the detections at the first size."""
+        """Resize an image or a tile, run the model, and return detections in the input's pixels."""
         resized = resize_for_model(rgb, **self.settings["resize"])
         if self.settings["preprocessing"]["format"] == "BGR":
             resized = resized[..., ::-1]

@@ -37,19 +37,17 @@ class Detections:
         self, scale: tuple[float, float] = (1, 1), shift: tuple[float, float] = (0, 0)
     ) -> "Detections":
         """Return the detections with each (x, y) scaled and then shifted."""
-        box_scale, box_shift = (
-            np.array([*scale, *scale], np.float32),
-            np.array([*shift, *shift], np.float32),
-        )
+        box_scale = np.array([*scale, *scale], np.float32)
+        box_shift = np.array([*shift, *shift], np.float32)
         masks, keypoints = self.masks, self.keypoints
         if masks is not None:
             masks = [
                 [(box * box_scale + box_shift, probs) for box, probs in parts] for parts in masks
             ]
         if keypoints is not None:
-            keypoints = keypoints * np.array([*scale, 1], np.float32) + np.array(
-                [*shift, 0], np.float32
-            )
+            point_scale = np.array([*scale, 1], np.float32)
+            point_shift = np.array([*shift, 0], np.float32)
+            keypoints = keypoints * point_scale + point_shift
         boxes = self.boxes * box_scale + box_shift
         return replace(self, boxes=boxes, masks=masks, keypoints=keypoints)
 

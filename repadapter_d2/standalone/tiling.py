@@ -69,7 +69,7 @@ def _tile_interiors(windows: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 def _is_inside(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
-    """Return (boxes, regions): whether the box lies wholly in the region."""
+    """Return a (boxes, regions) array of whether each box lies wholly in each region."""
     starts_inside = boxes[:, None, :2] >= regions[:, :2]
     ends_inside = boxes[:, None, 2:] <= regions[:, 2:]
     return np.all(starts_inside & ends_inside, axis=2)

@@ -30,7 +30,8 @@ def draw_detections(image: Image.Image, instances: Any, classes: list[str]) -> I
     draw_boxes(picture, instances, line_width=max(1, text_size // 7))
     has_scores = instances.has("scores")
     # The most confident come last, so that their names lie on top.
-    for i in instances.scores.argsort().tolist() if has_scores else range(len(instances)):
+    order = instances.scores.argsort().tolist() if has_scores else range(len(instances))
+    for i in order:
         suffix = f" {instances.scores[i]:.0%}" if has_scores else ""
         tag = name_tag(classes, int(instances.pred_classes[i]), text_size, suffix)
         x, y = instances.pred_boxes.tensor[i, :2].int().tolist()

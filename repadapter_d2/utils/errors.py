@@ -2,7 +2,7 @@
 
 
 class UserError(Exception):
-    """Names the file or key and the cause. The command line prints it and exits with 2."""
+    """An error that the user can fix. The command line prints its message and exits with 2."""
 
 
 class Diverged(UserError):

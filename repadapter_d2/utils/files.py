@@ -52,7 +52,7 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
 def whole_folder(folder: Path) -> Iterator[Path]:
     """Yield a hidden folder to write in, and make it `folder` once the block ends without error.
 
-    `folder` must be new or empty. What a killed earlier try left is removed.
+    `folder` must be new or empty. What a killed process left there is removed.
     """
     require_empty(folder)
     # An existing folder may be a mount point or a shell's working folder, so it is not replaced.

@@ -35,7 +35,7 @@ def read_marker(folder: Path) -> dict[str, Any]:
 
 
 def is_own_output(file_names: Collection[str]) -> bool:
-    """Return whether a folder with these files is one that we wrote."""
+    """Return whether a folder with these files is this package's output."""
     names = set(file_names)
     # Runs, merged folders and reports are known by their files, so those without a marker are too.
     is_run = "config.yaml" in names and bool({"metrics.json", "model.pth", "log.txt"} & names)

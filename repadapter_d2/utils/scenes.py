@@ -39,7 +39,7 @@ def write_scenes(folder: Path, train: int, val: int, size: int, seed: int = 0) -
 
 
 def draw_scene(random: np.random.Generator, size: int) -> tuple[np.ndarray, list[tuple[int, Any]]]:
-    """An image, and each object's category and visible pixels."""
+    """Return a random image, and each object's category id and mask of visible pixels."""
     blotches = Image.fromarray(random.integers(20, 110, (5, 5, 3), dtype=np.uint8))
     pixels = np.array(blotches.resize((size, size)), dtype=float)
     placed: list[tuple[int, np.ndarray, int]] = []
@@ -57,6 +57,7 @@ def draw_scene(random: np.random.Generator, size: int) -> tuple[np.ndarray, list
 
 
 def draw_shape(random: np.random.Generator, outline: list[float], size: int) -> np.ndarray:
+    """Return the boolean mask of an outline at a random place, size and rotation."""
     angles = random.uniform(0, 2 * np.pi) + np.linspace(0, 2 * np.pi, len(outline), endpoint=False)
     radii = np.array(outline) * size * random.uniform(0.11, 0.2)
     centre = size * random.uniform(0.17, 0.83, 2)
@@ -67,6 +68,7 @@ def draw_shape(random: np.random.Generator, outline: list[float], size: int) -> 
 
 
 def coco_shape(mask: np.ndarray) -> dict[str, Any]:
+    """Return the geometry fields of a COCO annotation for a mask: box, area and RLE."""
     encoded = rle.encode(np.asfortranarray(mask, dtype=np.uint8))
     segmentation = {"size": encoded["size"], "counts": encoded["counts"].decode()}
     box, area = rle.toBbox(encoded).tolist(), int(mask.sum())

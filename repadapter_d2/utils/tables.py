@@ -1,4 +1,4 @@
-"""CSV files that a spreadsheet opens as they were meant."""
+"""Write CSV files that a spreadsheet opens in the right encoding, and with no formulas."""
 
 import csv
 import io

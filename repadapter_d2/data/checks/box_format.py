@@ -16,12 +16,12 @@ MAX_BOXES_EXAMINED = 2000
 def check_box_format(split: Split, problems: Problems) -> None:
     """Refuse a split whose boxes only make sense in another convention than its format's."""
     if split.box_convention == "xywh":
-        _check_sizes_are_sizes(split, problems)
+        _check_xywh_boxes(split, problems)
     elif split.box_convention == "xyxy":
-        _check_corners_are_corners(split, problems)
+        _check_xyxy_boxes(split, problems)
 
 
-def _check_corners_are_corners(split: Split, problems: Problems) -> None:
+def _check_xyxy_boxes(split: Split, problems: Problems) -> None:
     """Refuse xmax and ymax that hold the width and height."""
     labels = [(sample, label) for sample, label in split.all_labels() if sample.size]
     backwards = [(sample, label) for sample, label in labels if _is_reversed(label.box)]
@@ -36,7 +36,7 @@ def _check_corners_are_corners(split: Split, problems: Problems) -> None:
         )
 
 
-def _check_sizes_are_sizes(split: Split, problems: Problems) -> None:
+def _check_xywh_boxes(split: Split, problems: Problems) -> None:
     """Refuse [x, y, width, height] that holds two corners, or a centre and a size."""
     labels = [(sample, label) for sample, label in split.all_labels() if _has_size(label.box)]
     labels = labels[:: len(labels) // MAX_BOXES_EXAMINED + 1]
@@ -73,7 +73,7 @@ def _fits_only_as_corners(sample: Sample, label: Label) -> bool:
 
 
 def _as_xywh(label: Label) -> list[float]:
-    """Return the four numbers that the file has."""
+    """Return the label's box as x, y, width and height: the four numbers in its file."""
     x0, y0, x1, y1 = label.box
     return [x0, y0, x1 - x0, y1 - y0]
 

@@ -28,7 +28,7 @@ MAX_MEAN_DIFFERENCE = 3
 
 
 class ImageId(NamedTuple):
-    """What an image is recognised by."""
+    """An image's hash and fingerprint, by which its copies are recognised."""
 
     digest: bytes
     fingerprint: bytes
@@ -117,11 +117,13 @@ def have_same_content(first: np.ndarray, second: np.ndarray) -> bool:
 
 def _as_8_bit_images(*images: np.ndarray) -> list[Image.Image]:
     """Return RGB images. Those of a high bit depth are scaled alike, to their joint range."""
-    deep = [finite_values(pixels) for pixels in images if pixels.dtype != np.uint8]
+    high_depth = [finite_values(pixels) for pixels in images if pixels.dtype != np.uint8]
     plain = [pixels for pixels in images if pixels.dtype == np.uint8]
-    if deep:
-        low, high = min(pixels.min() for pixels in deep), max(pixels.max() for pixels in deep)
-        plain += [((pixels - low) * (255 / (high - low or 1))).astype(np.uint8) for pixels in deep]
+    if high_depth:
+        low = min(pixels.min() for pixels in high_depth)
+        high = max(pixels.max() for pixels in high_depth)
+        scale = 255 / (high - low or 1)
+        plain += [((pixels - low) * scale).astype(np.uint8) for pixels in high_depth]
     return [Image.fromarray(pixels).convert("RGB") for pixels in plain]
 
 
@@ -135,6 +137,8 @@ def _resizings(image: Image.Image, size: tuple[int, int]) -> Iterator[Image.Imag
 
 
 def _differ_little(first: Image.Image, second: Image.Image) -> bool:
+    """Return whether two images of one size are within all of the MAX_*_DIFFERENCE limits."""
+
     def difference(cell: int, mode: str) -> int:
         size = (max(first.width // cell, 1), max(first.height // cell, 1))
         one, other = (

@@ -17,7 +17,7 @@ from ..samples import Sample
 
 
 class ImageFacts(NamedTuple):
-    """What decoding an image tells about it."""
+    """An image's size, hashes and value range, as found by decoding it."""
 
     #: Width and height, upright.
     size: tuple[int, int]

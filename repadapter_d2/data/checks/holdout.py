@@ -30,6 +30,8 @@ def count_objects(samples: Iterable[Sample]) -> Counter[str]:
 
 @dataclass(frozen=True)
 class Holdout:
+    """Draws a seeded fraction of the images to validate on."""
+
     fraction: float
     seed: int
     #: Keep copies of an image on one side, and each class in training. Format 1's runs did not.
@@ -58,11 +60,11 @@ class Holdout:
         if count < 1 or len(labelled) <= len(reserved):
             return []
         order = [labelled[0], *without(order, [labelled[0], *reserved])]
-        chosen = _draw_carefully(order + reserved, count, training) if self.careful else []
+        chosen = _draw_whole_groups(order + reserved, count, training) if self.careful else []
         return chosen if any(map(Sample.has_objects, chosen)) else order[:count]
 
 
-def _draw_carefully(order: list[Sample], count: int, training: Sequence[Sample]) -> list[Sample]:
+def _draw_whole_groups(order: list[Sample], count: int, training: Sequence[Sample]) -> list[Sample]:
     """Take groups of identical images in order, but never a class's last objects."""
     groups = defaultdict(list)
     for sample in order:

@@ -1,4 +1,4 @@
-"""What `repadapter check` and the start of training tell the user about the data."""
+"""The summary of the data that `repadapter check` and the start of training print."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -13,15 +13,18 @@ from .splits import Checked
 
 @dataclass
 class Report:
+    """The classes, each split's numbers of images and objects, and the checks' warnings."""
+
     classes: list[str]
     images: dict[str, int]
     objects: dict[str, Counter[str]]
     warnings: list[str]
-    #: Of the first split's objects: their sizes, and how many an image has.
+    #: A sentence or two on the first split's objects, from `describe_sizes`.
     sizes: str = ""
 
     @classmethod
     def of(cls, checked: Checked) -> "Report":
+        """Count the images and objects in the checked splits, and collect their warnings."""
         splits = checked.splits.items()
         return cls(
             checked.classes,
@@ -55,6 +58,7 @@ class Report:
 
 
 def describe_sizes(samples: list[Sample]) -> str:
+    """Return a sentence or two on the objects' sizes and their number per image."""
     boxes = [[x.box for x in sample.labels if not x.crowd] for sample in samples]
     sides = [((x1 - x0) * (y1 - y0)) ** 0.5 for each in boxes for x0, y0, x1, y1 in each]
     if not sides:

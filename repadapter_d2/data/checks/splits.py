@@ -35,7 +35,7 @@ class LabelRequirements:
 
 @dataclass
 class Checked:
-    """Splits that are ready to use, and what was found out about them."""
+    """The splits after checking and repair, with their classes and the problems found."""
 
     classes: list[str]
     splits: dict[str, list[Sample]]

@@ -63,11 +63,13 @@ def _other_spellings(keys: tuple[str, ...], section: str) -> dict[str, list[str]
     """Return, for each of COCO's keys that is not among `keys`, those that stand for it."""
     found = {}
     for standard, synonyms in SYNONYMS[section].items():
-        spellings = [key for key in keys if _letters(key) in (_letters(standard), *synonyms)]
+        spellings = [
+            key for key in keys if _normalize_key(key) in (_normalize_key(standard), *synonyms)
+        ]
         if spellings and standard not in keys:
             found[standard] = spellings
     return found
 
 
-def _letters(key: str) -> str:
+def _normalize_key(key: str) -> str:
     return re.sub(r"[\s_-]", "", key).lower()

@@ -48,14 +48,15 @@ def find(root: Path, files: list[Path]) -> Candidates:
     if None in by_split:
         found.setdefault("train", by_split[None])
     # Beside a good train_labels.csv, a faulty val_labels.csv must be reported, not passed over.
-    patterns = {_words_but_split(path) for paths in found.values() for path in paths}
+    patterns = {_words_without_split(path) for paths in found.values() for path in paths}
     for path, named in tables.items():
-        if named in ("train", "val") and _words_but_split(path) in patterns:
+        if named in ("train", "val") and _words_without_split(path) in patterns:
             found.setdefault(named, [path])
     return found
 
 
-def _words_but_split(path: Path) -> tuple[str, ...]:
+def _words_without_split(path: Path) -> tuple[str, ...]:
+    """Return the words in a file's name, without those that name a split."""
     return tuple(word for word in words_of(path.stem) if word not in SPLIT_NAMES)
 
 
@@ -121,7 +122,7 @@ class _Reader:
         self.numbers = NumberParser(cells, columns.delimiter)
         #: By the image's path, or by its listed name if it is missing.
         self.samples: dict[Path | str, Sample] = {}
-        #: The image sizes that each sample's rows give, with the size of the row's box.
+        #: For each row that gives an image size: its sample, that size, and its label if any.
         self.sizes: list[tuple[Sample, tuple[int, int], Label | None]] = []
 
     def read(self) -> Split:
@@ -264,4 +265,5 @@ def _is_size_of_box(size: tuple[int, int], label: Label | None) -> bool:
 
 
 def _folders_of(name: str) -> list[str]:
+    """Return the folder names in a POSIX or Windows path, in lower case."""
     return re.split(r"[/\\]", name.strip().lower())[:-1]

@@ -52,7 +52,7 @@ EXPECTED = (
 
 @dataclass(frozen=True)
 class Columns:
-    """How one file is laid out."""
+    """The layout of one CSV file: its delimiter, its header and what each column holds."""
 
     delimiter: str
     #: Empty in RetinaNet's files, which have none.

@@ -84,7 +84,10 @@ def read(source: Source, problems: Problems) -> Split:
         finder.assign_image(sample, found, problems)
         for group in _read_groups(document["shapes"], sample, problems):
             label = _join_group(group)
-            (sample.ignored_regions if label.name == IGNORE else sample.labels).append(label)
+            if label.name == IGNORE:
+                sample.ignored_regions.append(label)
+            else:
+                sample.labels.append(label)
         samples.append(sample)
     return Split(source, samples)
 
@@ -131,6 +134,7 @@ def _join_group(shapes: list[_Shape]) -> Label:
 
 
 def _covers_most_of(box: list[float], other: list[float]) -> bool:
+    """Return whether `box` covers over half of the area of `other`."""
     width = min(box[2], other[2]) - max(box[0], other[0])
     height = min(box[3], other[3]) - max(box[1], other[1])
     area = (other[2] - other[0]) * (other[3] - other[1])
@@ -149,7 +153,8 @@ def _box_and_mask(kind: Any, shape: dict[str, Any], sample: Sample) -> tuple[lis
     box = [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
     if kind == "mask":
         mask = _decode_mask(shape.get("mask"), int(box[0]), int(box[1]), sample.size)
-        return mask_extent(mask) or box[:2] * 2, mask
+        empty_box = [box[0], box[1], box[0], box[1]]
+        return mask_extent(mask) or empty_box, mask
     if kind == "rectangle":
         return box, box_as_polygon(box)
     return box, [points.ravel().tolist()]

@@ -29,6 +29,8 @@ ROLE_AT_AN_END = re.compile(rf"^{_ROLE}(?![a-z])[\W_]*|[\W_]*(?<![a-z]){_ROLE}$"
 
 @dataclass
 class MaskFile:
+    """A mask's path, its image, and what its name and folders say about its content."""
+
     path: Path
     #: "train", "val" or "test".
     split: str = "train"
@@ -82,7 +84,8 @@ class MaskDataset:
         mask.images, mask.part = self._find_images(path)
         depth, folders = self._mask_folder_depth(path), self._folders(path)
         words = set(words_of(folders[depth - 1] if depth else ""))
-        words.update(words_of(path.stem)[-1:] if not depth else [])
+        if not depth:
+            words.update(words_of(path.stem)[-1:])
         stated = [values for values, hints in STATED_VALUES.items() if words & hints]
         mask.stated_values = stated[0] if stated else ""
         image = mask.images[0] if mask.images else path
@@ -100,13 +103,13 @@ class MaskDataset:
     def _find_images(self, mask: Path) -> tuple[list[Path], str]:
         """Return the images that fit a mask best, and the rest of the mask's name."""
         folders = self._plain_folders(mask)
-        namesakes = self._named(mask.stem, mask)
+        namesakes = self._images_named(mask.stem, mask)
         # masks/a.png, or a_mask.png
         if mirrored := [image for image in namesakes if self._plain_folders(image) == folders]:
             return mirrored, ""
         # masks/a/1.png, or a/masks/1.png
         for folder in reversed(self._folders(mask)):
-            if _bare_stem(folder) and (images := self._named(folder, mask)):
+            if _bare_stem(folder) and (images := self._images_named(folder, mask)):
                 part = re.sub(rf"^{re.escape(folder)}[\W_]", "", mask.stem)
                 return images, _bare_stem(part) or part
         # masks/scratch/a.png
@@ -115,14 +118,14 @@ class MaskDataset:
         # masks/a_1.png, or a_mask_1.png
         for separator in reversed(list(re.finditer(r"[\W_]", mask.stem))):
             start, rest = mask.stem[: separator.start()], mask.stem[separator.end() :]
-            if _bare_stem(start) and (images := self._named(start, mask)):
+            if _bare_stem(start) and (images := self._images_named(start, mask)):
                 return images, rest
         # a/photo.png with a/masks/1.png
         if folders and len(self._by_folders[folders]) == 1:
             return self._by_folders[folders], mask.stem
         return [], ""
 
-    def _named(self, stem: str, mask: Path) -> list[Path]:
+    def _images_named(self, stem: str, mask: Path) -> list[Path]:
         """Return the images of a name that are not in another split or folder than `mask`."""
         images = self._by_stem.get(comparable_name(stem)) or self._by_bare_stem[_bare_stem(stem)]
         split, folders = self.split_of(mask), self._plain_folders(mask)
@@ -130,7 +133,7 @@ class MaskDataset:
         return [each for each in images if self._plain_folders(each) == folders] or images
 
     def _unpair_lookalikes(self) -> None:
-        """Where a.png has its own mask, take masks/a_2.png for that of a missing a_2.png."""
+        """Unpair masks/a_2.png from a.png if that has its own mask: it is for a missing a_2.png."""
         whole = {(mask.path.parent, *mask.images) for mask in self.masks if not mask.part}
         for mask in self.masks:
             if mask.part and (mask.path.parent, *mask.images) in whole:
@@ -139,7 +142,7 @@ class MaskDataset:
                     mask.images, mask.part = [], ""
 
     def _name_classes_by_files(self) -> None:
-        """If all of the images' several files are named as in brick_1.png, those are classes."""
+        """Take the class names from the file names, if all are of the form brick_1.png."""
         masks = [mask for mask in self.masks if mask.part and not mask.class_name]
         names = [re.fullmatch(r"([^\W\d_]\D*?[^\W\d_])[\W_]*\d*", mask.part) for mask in masks]
         if all(names):

@@ -60,7 +60,7 @@ class MaskReader:
 
     @classmethod
     def of(cls, dataset: MaskDataset, masks: list[MaskFile], chosen: str) -> "MaskReader":
-        """Find the meaning of a split's `masks`, or raise ValueError if it is in doubt.
+        """Build the reader that suits a split's `masks`. Raise ValueError if they are ambiguous.
 
         Args:
             chosen: DATASETS.MASK_VALUES.
@@ -100,6 +100,7 @@ class MaskReader:
         return DESCRIPTIONS[self.kind]
 
     def gives_classes_only(self, mask: MaskFile) -> bool:
+        """Return whether the file is a class mask that only names an instance mask's objects."""
         return self.has_class_masks and mask.stated_values == CLASSES
 
     def read(self, masks: list[MaskFile]) -> tuple[tuple[int, int], list[Label]] | Failure:

@@ -138,7 +138,7 @@ def palettes_differ(paths: Sequence[Path]) -> bool:
 
 @dataclass(frozen=True)
 class MaskSummary:
-    """What one mask shows about the meaning of its values."""
+    """Statistics of one mask, from which the meaning of its values is inferred."""
 
     #: For each value but 0, the number of its connected regions and of its pixels.
     regions: dict[int, int]
@@ -198,13 +198,15 @@ def meaning_of_values(masks: list[MaskSummary], void: set[int], stated: str, cla
     fraction_in_pieces = np.mean([count > 1 for each in regions for count in each.values()])
     if fraction_in_pieces >= 0.5 and len(values) <= MAX_CLASSES_IN_MASKS:
         return CLASSES
-    if fraction_in_pieces <= 0.2 and (len(values) > MAX_CLASSES_IN_MASKS or _are_counted(regions)):
+    if fraction_in_pieces <= 0.2 and (
+        len(values) > MAX_CLASSES_IN_MASKS or _are_numbered_from_one(regions)
+    ):
         return INSTANCES
     shown = ", ".join(map(describe_value, sorted(values)[:8]))
     raise ValueError(f"the masks' values ({shown}) may number instances or classes. {SAY_WHICH}")
 
 
-def _are_counted(masks: list[dict[int, int]]) -> bool:
+def _are_numbered_from_one(masks: list[dict[int, int]]) -> bool:
     """Return whether every mask has the values 1 to n, for an n that is large or varies much."""
     counts = {len(values) for values in masks}
     has_no_gaps = all(max(values) == len(values) for values in masks)

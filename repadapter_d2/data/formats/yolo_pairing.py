@@ -1,4 +1,4 @@
-"""Pair a YOLO split's images with their label files, and report what is left over of either."""
+"""Pair a YOLO split's images with their label files, and report those that have no partner."""
 
 import contextlib
 from collections import defaultdict

@@ -8,8 +8,8 @@ from ..samples import Label
 
 #: The kinds of row: boxes and polygons in any mix, a box with keypoints, or four corners.
 PLAIN, POSE, ORIENTED = "Box or polygon", "Pose", "Oriented-box"
-#: In fractions of the image.
-ROUNDING = 0.005
+#: How far rounding may have moved a coordinate, in fractions of the image.
+ROUNDING_TOLERANCE = 0.005
 #: Fewer polygons than this can pass for poses by chance.
 MIN_ROWS_TO_RECOGNISE_POSES = 4
 
@@ -37,7 +37,7 @@ def kind_of_rows(rows: list[list[float]], settings: dict[str, Any]) -> str:
 
 
 def _kind_of_table(table: np.ndarray) -> str | None:
-    """Return POSE or ORIENTED if rows of one length, (rows, numbers), are those."""
+    """Return POSE or ORIENTED if the (rows, numbers) array looks like either, or else None."""
     count, length = table.shape
     if length % 3 == 1 and np.isin(table[:, 6::3], (0, 1, 2)).all():  # A column of visibilities
         return POSE
@@ -57,8 +57,9 @@ def _kind_of_table(table: np.ndarray) -> str | None:
 def _are_rotated_rectangles(corners: np.ndarray) -> bool:
     """Return whether (rows, 4, 2) corners all form parallelograms, and not all upright ones."""
     first, second, third, fourth = corners.swapaxes(0, 1)
-    are_parallelograms = np.abs(first + third - second - fourth).max() < ROUNDING
-    return bool(are_parallelograms and np.abs(first - second).min(axis=1).max() > ROUNDING)
+    are_parallelograms = np.abs(first + third - second - fourth).max() < ROUNDING_TOLERANCE
+    any_is_tilted = np.abs(first - second).min(axis=1).max() > ROUNDING_TOLERANCE
+    return bool(are_parallelograms and any_is_tilted)
 
 
 def _are_points_in_boxes(boxes: np.ndarray, points: np.ndarray) -> bool:
@@ -67,7 +68,7 @@ def _are_points_in_boxes(boxes: np.ndarray, points: np.ndarray) -> bool:
     is_unlabelled = (points == 0).all(axis=2, keepdims=True)
     offsets = np.where(is_unlabelled, 0, np.abs(points - centre))
     fraction_inside = (offsets <= size / 2 + 0.001).all(axis=2).mean()
-    if not _fit_the_image(boxes).all() or fraction_inside <= 0.95:
+    if not _are_within_image(boxes).all() or fraction_inside <= 0.95:
         return False
     # Small polygons get this far by chance. But their second point, read as the size, lies among
     # their other points, and those fill little of the box.
@@ -77,19 +78,19 @@ def _are_points_in_boxes(boxes: np.ndarray, points: np.ndarray) -> bool:
     return bool((size_is_no_point | fills_box).mean() > 0.5)
 
 
-def _fit_the_image(boxes: np.ndarray) -> np.ndarray:
+def _are_within_image(boxes: np.ndarray) -> np.ndarray:
     """Return whether each of (rows, 4) centres and sizes is a box within the image."""
-    return (np.abs(boxes[:, :2] - 0.5) + boxes[:, 2:] / 2 <= 0.5 + ROUNDING).all(axis=1)
+    return (np.abs(boxes[:, :2] - 0.5) + boxes[:, 2:] / 2 <= 0.5 + ROUNDING_TOLERANCE).all(axis=1)
 
 
 def _refuse_extra_columns(polygons: list[list[float]]) -> None:
-    """Raise ValueError if the last point of the would-be polygons may be two other columns."""
+    """Raise ValueError if the rows' last two numbers may be a score and a track id, not a point."""
     if not polygons:
         return
     ends_in_track_id = all(row[-1] >= 1 and row[-1].is_integer() for row in polygons)
     may_be_boxes = (
         all(len(row) == 6 for row in polygons)
-        and _fit_the_image(np.array(polygons)[:, :4]).mean() >= 0.9
+        and _are_within_image(np.array(polygons)[:, :4]).mean() >= 0.9
     )
     if ends_in_track_id or may_be_boxes:
         raise ValueError(

@@ -69,10 +69,12 @@ def next_steps(analysis: Analysis, training: TrainingProgress | None) -> list[st
             "With an AP under 1, the model has learned almost nothing of this data.",
             "Check the labels in the run's batch.jpg, and train for longer.",
         ]
-    sentences = [
-        "AP was still rising when training ended, so train for longer (see Training, below)."
-        if training and training.is_rising
-        else "",
+    sentences = []
+    if training and training.is_rising:
+        sentences.append(
+            "AP was still rising when training ended, so train for longer (see Training, below)."
+        )
+    sentences += [
         costliest_error(analysis),
         likely_label_errors(analysis),
         weakest_class(analysis),
@@ -93,6 +95,7 @@ def advice_without_objects(analysis: Analysis) -> list[str]:
 
 
 def costliest_error(analysis: Analysis) -> str:
+    """Return a sentence on the kind of error that costs the most AP50, and its remedy."""
     kind = kinds_by_cost(analysis)[0]
     lost, text = analysis.errors.ap50_lost[kind], KIND_TEXTS[kind]
     if lost < 1:
@@ -108,6 +111,7 @@ def costliest_error(analysis: Analysis) -> str:
 
 
 def likely_label_errors(analysis: Analysis) -> str:
+    """Return a sentence on the number of likely label errors, or "" if there are none."""
     count = sum(issue.score >= LIKELY_ISSUE_SCORE for issue in analysis.label_issues)
     if not count:
         return ""
@@ -116,6 +120,7 @@ def likely_label_errors(analysis: Analysis) -> str:
 
 
 def weakest_class(analysis: Analysis) -> str:
+    """Return a sentence on the class with the lowest AP, or "" if none stands out."""
     result = analysis.result
     scores = result.scores[primary_task(result.scores)]
     aps = {name: scores[f"AP-{name}"] for name in result.classes if f"AP-{name}" in scores}
@@ -130,6 +135,7 @@ def weakest_class(analysis: Analysis) -> str:
 
 
 def precision_and_recall(analysis: Analysis) -> str:
+    """Return a sentence on the false positives and negatives at the deployed threshold."""
     counts, index = analysis.overall, analysis.deployed
     return (
         f"Choose a threshold below: at the deployed {analysis.threshold:g}, there are "

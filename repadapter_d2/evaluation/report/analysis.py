@@ -1,4 +1,4 @@
-"""All that is worked out from a result, once, for the page and the files to share."""
+"""Derive the report's counts, intervals and confusion matrix from an evaluation result."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +29,8 @@ class Counts:
 
 @dataclass
 class Analysis:
+    """The report's figures for one result, each computed when it is first needed."""
+
     result: EvalResult
     #: The confidence threshold that the model is deployed with.
     threshold: float
@@ -59,11 +61,12 @@ class Analysis:
 
     @cached_property
     def kind_counts(self) -> np.ndarray:
-        """(kinds, thresholds)"""
+        """(kinds, thresholds): how many cases of each `Kind` there are at each threshold."""
         return self.errors.cases.count(self.thresholds, self.errors.cases.kind, len(Kind))
 
     @cached_property
     def overall(self) -> Counts:
+        """The counts, precision and recall of all classes together."""
         cases, none = self.errors.cases, len(self.result.classes)
         return self._counts(cases.true_class != none, cases.predicted_class != none)
 

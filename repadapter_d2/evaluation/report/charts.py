@@ -15,6 +15,8 @@ Points = Iterable[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Chart:
+    """A line chart in SVG coordinates, ready for the template."""
+
     title: str
     x_label: str
     #: Each line's name, and its points in the SVG's units.
@@ -34,7 +36,9 @@ def line_chart(
         points = points[np.isfinite(points).all(axis=1)]
         if len(points):
             arrays[name] = points[np.linspace(0, len(points) - 1, MAX_POINTS, dtype=int)]
-    y_max = y_max or max((points[:, 1].max() for points in arrays.values()), default=0) or 1
+    if not y_max:
+        highest = max((points[:, 1].max() for points in arrays.values()), default=0)
+        y_max = highest or 1
     locator = MaxNLocator(5, steps=[1, 2, 5, 10])
     x_ticks = [x for x in locator.tick_values(0, x_max) if x <= x_max]
     y_ticks = locator.tick_values(0, y_max)

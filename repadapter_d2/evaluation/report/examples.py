@@ -106,7 +106,7 @@ def choose_images(analysis: Analysis, severity: np.ndarray, wanted: list[int]) -
     def candidates() -> Iterator[int]:
         deployed = worst_first[cases.at(analysis.threshold)[worst_first]]
         worst = [cases.image[deployed[cases.kind[deployed] == kind]] for kind in ERROR_KINDS]
-        # In turns, so that each list has its first entries if there is room for few images.
+        # Interleaved, so that each list has its first entries if there is room for few images.
         for rank in range(max(len(wanted), WORST_PER_KIND)):
             yield from wanted[rank : rank + 1]
             yield from (each[rank] for each in worst if rank < min(len(each), WORST_PER_KIND))
@@ -135,13 +135,19 @@ class PicturePacker:
 
     def __init__(self, analysis: Analysis, severity: np.ndarray, count: int) -> None:
         self.analysis, self.severity, result = analysis, severity, analysis.result
-        self.side = 1024 if count <= 60 else 640 if count <= 150 else 512
+        if count <= 60:
+            self.side = 1024
+        elif count <= 150:
+            self.side = 640
+        else:
+            self.side = 512
         self.max_close_ups = MAX_CLOSE_UPS // max(count, 1)
         self.cases_by_image = group_indices(analysis.errors.cases.image, len(result.images))
         self.is_deployed = analysis.errors.cases.at(analysis.threshold)
         self.folder = image_folder(result)
 
     def pack(self, index: int, image: Image.Image) -> dict[str, Any]:
+        """Return one image as JSON data: a small JPEG, its labels, detections and cases."""
         errors, comparison = self.analysis.errors, self.analysis.comparison
         matches, cases = errors.matches, errors.cases
         record = self.analysis.result.images[index][0]

@@ -1,4 +1,4 @@
-"""Write the four files of a report."""
+"""Write a report's HTML page, scores, predictions and suspected label errors."""
 
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,7 @@ def scores_content(analysis: Analysis) -> dict[str, Any]:
 
 
 def scores_at(analysis: Analysis, index: int) -> dict[str, float]:
-    """Return the figures at one of the thresholds. A precision or recall of 0 / 0 is 0."""
+    """Return precision, recall and counts at `analysis.thresholds[index]`. 0 / 0 gives 0."""
     overall = analysis.overall
     return {
         "threshold": float(analysis.thresholds[index]),

@@ -1,4 +1,4 @@
-"""What the page says about a training run: its plan, its curves, and whether to train on."""
+"""The report's section on training: the plan, the curves, and whether to train for longer."""
 
 import math
 import shlex
@@ -16,6 +16,8 @@ MIN_AP_GAIN = 0.5
 
 @dataclass(frozen=True)
 class TrainingProgress:
+    """A run's config and metrics so far, and the charts and texts that the page makes of them."""
+
     folder: Path
     cfg: CfgNode
     #: The rows of metrics.json.
@@ -98,6 +100,6 @@ class TrainingProgress:
         return f"repadapter train --config-file {config} --resume"
 
     @property
-    def command_to_train_on(self) -> str:
+    def command_to_train_longer(self) -> str:
         """The command that resumes a finished run for as many steps again."""
         return f"{self.command_to_resume} SOLVER.MAX_ITER {2 * self.step}"
