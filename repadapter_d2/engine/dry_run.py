@@ -16,7 +16,7 @@ from detectron2.utils.events import EventStorage
 from ..config.defaults import default_values
 from ..config.nodes import flatten, with_overrides
 from ..evaluation.evaluate import build_evaluator
-from ..planner.cost import Timings, measured_with
+from ..planner.cost import Timings, timing_key
 from ..planner.plan import Plan
 from ..predict.model import InferenceModel
 from ..standalone.tiling import tile_starts
@@ -35,7 +35,7 @@ MAX_MEASURING_SECONDS = 30
 def measure_speed(plan: Plan, overridden_keys: Collection[str]) -> Timings:
     """Time a few steps and predictions. Return the timings of the slowest rank."""
     plan = dataclasses.replace(plan, cfg=with_more_positives(plan.cfg))
-    _, jitter, _ = measured_with(plan.cfg)
+    _, jitter, _ = timing_key(plan.cfg)
     images = 48 if jitter else 24  # Each new input shape is slow once.
     steps = max(images // min(plan.cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), 4), 6)
     of_each_rank = all_gather(dry_run(plan, overridden_keys, steps))

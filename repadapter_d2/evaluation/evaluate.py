@@ -1,7 +1,6 @@
 """Score predictions against the checked data, by each benchmark's own protocol."""
 
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from detectron2.data import MetadataCatalog, build_detection_test_loader
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
+from ..data.catalog import is_test_set
 from ..data.dataset_folder import names_a_folder
 from ..data.mapper import Mapper
 from ..data.samples import Record
@@ -50,7 +50,7 @@ def model_tasks(cfg: CfgNode) -> list[str]:
 
 def validation_sets(cfg: CfgNode) -> list[str]:
     """Return those of DATASETS.TEST that may choose the best model: all but the test splits."""
-    return [name for name in cfg.DATASETS.TEST if not re.search(r"_test(-dev)?$", name)]
+    return [name for name in cfg.DATASETS.TEST if not is_test_set(name)]
 
 
 def reported_dataset(cfg: CfgNode) -> str:

@@ -8,7 +8,15 @@ from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from detectron2.structures import Instances
 from fvcore.nn import giou_loss
 from torch import Tensor
-from torchvision.ops import box_iou
+from torchvision.ops import box_area
+
+
+def paired_iou(first: Tensor, second: Tensor) -> Tensor:
+    """Return the IoU of each of the (N, 4) boxes with the one in the same row of `second`."""
+    sides = torch.min(first[:, 2:], second[:, 2:]) - torch.max(first[:, :2], second[:, :2])
+    width, height = sides.clamp(min=0).unbind(1)
+    intersection = width * height
+    return intersection / (box_area(first) + box_area(second) - intersection)
 
 
 class QualityOutputLayers(FastRCNNOutputLayers):
@@ -39,7 +47,7 @@ class QualityOutputLayers(FastRCNNOutputLayers):
             )
         if self.iou_target:
             targets = torch.zeros_like(scores)
-            targets[positives, classes[positives]] = box_iou(refined.detach(), gt_boxes).diagonal()
+            targets[positives, classes[positives]] = paired_iou(refined.detach(), gt_boxes)
             targets[:, -1] = 1 - targets.sum(1)
             losses["loss_cls"] = F.cross_entropy(scores, targets)
         return losses

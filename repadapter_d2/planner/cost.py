@@ -51,7 +51,9 @@ class TrainingCost:
     @classmethod
     def of(cls, cfg: CfgNode, images: int, timings: Timings) -> "TrainingCost":
         keys, solver = cfg.INPUT, cfg.SOLVER
-        flips = 2 ** ((keys.RANDOM_FLIP != "none") + keys.VERTICAL_FLIP)
+        flips = 1 if keys.RANDOM_FLIP == "none" else 2
+        if keys.VERTICAL_FLIP:
+            flips *= 2
         is_always_frozen = cfg.MODEL.TRANSFER.METHOD == "frozen"
         return cls(
             timings,
@@ -83,7 +85,7 @@ class TrainingCost:
         return misses + max(epochs, 0) * self.images * max(1 - room / all_views, 0)
 
 
-def measured_with(cfg: CfgNode) -> tuple[int, float, int]:
+def timing_key(cfg: CfgNode) -> tuple[int, float, int]:
     """Return what changes a measurement while a run is planned: size, jitter and batch size."""
     # A run that starts frozen is measured in that phase, which has no jitter.
     jitter = 0.0 if cfg.SOLVER.FROZEN_ITERS else cfg.INPUT.SCALE_JITTER

@@ -1,4 +1,4 @@
-"""What a run takes over from the run that it starts from: its images, heads and input settings."""
+"""Take over the images, heads and input settings of the run that a new run starts from."""
 
 from pathlib import Path
 from typing import NamedTuple

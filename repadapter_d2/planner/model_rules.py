@@ -93,11 +93,13 @@ def set_batch_size(rules: Rules, images_per_device: int) -> None:
     rules.set_defaults({"SOLVER.IMS_PER_BATCH": images * comm.get_world_size()})
 
 
-def follow_weights(rules: Rules, weights: Weights, data: DatasetStatistics, is_ours: bool) -> None:
+def follow_weights(
+    rules: Rules, weights: Weights, data: DatasetStatistics, from_earlier_run: bool
+) -> None:
     """Take the depth of the weights, and the heads that they have or that suit them.
 
     Args:
-        is_ours: one of our runs made them, and `keep_detector` has taken over its architecture.
+        from_earlier_run: one of our runs made them, and `keep_detector` has taken over its architecture.
     """
     cfg = rules.cfg
     rules.has_pretrained_heads = bool(weights.heads)
@@ -106,14 +108,14 @@ def follow_weights(rules: Rules, weights: Weights, data: DatasetStatistics, is_o
     heads = ""
     if weights.heads:
         heads = " and its heads"
-        if not is_ours:
+        if not from_earlier_run:
             prefixes = (*ARCHITECTURE_PREFIXES, "SOLVER.BASE_LR", "SOLVER.BACKBONE_LR_FACTOR")
             rules.copy_keys(load_config(GPU_CONFIG), prefixes)
     elif layers >= 50 and suits_light_heads(rules, data):
         heads = " with new, light heads"
         prefixes = (*LEVEL_KEYS, "MODEL.FPN.", "MODEL.RPN.", "MODEL.ROI_BOX_HEAD.")
         rules.copy_keys(load_config(LIGHT_HEADS_CONFIG), prefixes)
-    if not is_ours:
+    if not from_earlier_run:
         width = 64 if layers < 50 else 256
         rules.set_defaults(
             {"MODEL.RESNETS.DEPTH": layers, "MODEL.RESNETS.RES2_OUT_CHANNELS": width}

@@ -68,7 +68,7 @@ from .warnings import config_warnings
 
 @dataclass(frozen=True)
 class Plan:
-    """All that the trainer needs. Nothing is decided after it."""
+    """The config, the starting model and the checked data of a run, which the trainer follows."""
 
     #: Frozen. Its DATASETS name the checked data, which is in Detectron2's catalog.
     cfg: CfgNode
@@ -146,7 +146,7 @@ def plan_new_run(
 
     weights = open_starting_weights(cfg, weights_file)
     if auto_config and weights:
-        follow_weights(rules, weights, statistics, is_ours=earlier is not None)
+        follow_weights(rules, weights, statistics, from_earlier_run=earlier is not None)
     apply_weights(cfg, weights)
     if cfg.SEED < 0:
         cfg.SEED = from_main_rank(secrets.randbits(31))

@@ -86,7 +86,7 @@ def checkpoint_to_resume(folder: RunFolder, resume: bool) -> Checkpoint | None:
 def rescale_for_resume(
     cfg: CfgNode, checkpoint: Checkpoint, overridden_keys: Collection[str]
 ) -> Checkpoint:
-    """Scale `cfg` to today's number of devices, and return the checkpoint scaled likewise."""
+    """Scale `cfg` to the current number of devices, and return the checkpoint scaled likewise."""
     user_scales = bool(cfg.SOLVER.REFERENCE_WORLD_SIZE)
     if user_scales:
         scale_to_devices(cfg)

@@ -14,7 +14,7 @@ from ..utils.logs import logger
 
 
 class Rules:
-    """Each rule sets keys of `cfg` that the user has not set, and records its reason."""
+    """Lets a rule set the keys of `cfg` that the user has not set, and record its reason."""
 
     def __init__(self, cfg: CfgNode, overridden_keys: Collection[str]) -> None:
         self.cfg, self.overridden_keys = cfg, frozenset(overridden_keys)

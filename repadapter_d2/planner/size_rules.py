@@ -23,7 +23,7 @@ LARGE_IMAGE_SIDE, TILED_FRACTION = 1000, 0.1
 MAX_ELONGATION = 3
 #: Larger for heads without the finest level, p2.
 COARSE_OBJECT_SIZE = 48
-#: A larger image size pays only with more training: this many images for each pixel of its side.
+#: A larger image size helps only with more training: this many images for each pixel of its side.
 IMAGES_PER_PIXEL = 10
 
 

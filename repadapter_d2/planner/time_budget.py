@@ -15,7 +15,7 @@ from ..config.load import UserConfig
 from ..config.nodes import with_overrides
 from ..utils.comm import all_gather
 from ..utils.logs import logger
-from .cost import Timings, TrainingCost, measured_with
+from .cost import Timings, TrainingCost, timing_key
 
 #: Even 15% over, this stays under 25 minutes.
 DEFAULT_MINUTES = 21
@@ -118,7 +118,7 @@ class TimeBudget:
 
     def timings(self) -> Timings:
         """Return the speed of the config as it stands, and measure it if that is not yet known."""
-        key = measured_with(self.cfg)
+        key = timing_key(self.cfg)
         if key not in self.measured:
             self.measured[key] = self.measure(with_overrides(self.cfg, {"SOLVER.MAX_ITER": 10**6}))
         return self.measured[key]

@@ -20,7 +20,7 @@ JITTER = 0.2
 NO_FLIPS = {"INPUT.RANDOM_FLIP": "none", "INPUT.VERTICAL_FLIP": False, "INPUT.QUARTER_TURNS": False}
 #: New heads have learned most of what frozen features offer after this many steps and epochs.
 FROZEN_STEPS, FROZEN_EPOCHS = 800, 8
-#: A second phase of fewer steps does not pay for them.
+#: A second phase of fewer steps is not worth its time.
 MIN_ADAPTING_STEPS = 300
 #: A user who sets one of these has said how the ResNet trains, from the first step.
 METHOD_KEYS = (
@@ -56,6 +56,8 @@ def choose_frozen_start(rules: Rules, weights: Weights | None) -> bool:
 
 def usable_memory() -> int:
     """Return the bytes of memory that this process may use, in a container too."""
+    if not hasattr(os, "sysconf"):  # Windows
+        return 8 * 2**30
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if MEMORY_LIMIT.is_file() and (limit := MEMORY_LIMIT.read_text().strip()) != "max":
         return min(memory, int(limit))

@@ -274,5 +274,6 @@ def _as_instances(result: Result, threshold: float) -> Instances:
         instances.pred_masks = torch.from_numpy(masks).permute(2, 0, 1).bool().contiguous()
     if kept and "keypoints" in kept[0]:
         # COCO's results count pixel centres from 0, and Detectron2 from 0.5.
-        instances.pred_keypoints = torch.tensor(column("keypoints")).view(len(kept), -1, 3) + 0.5
+        points = torch.tensor(column("keypoints")).view(len(kept), -1, 3)
+        instances.pred_keypoints = points + torch.tensor([0.5, 0.5, 0])
     return instances
