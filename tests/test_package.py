@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import tomllib
 from PIL import Image
 
 from repadapter_d2.cli import main
@@ -54,3 +55,15 @@ def test_an_installed_wheel_runs_the_demo_from_its_own_configs(tmp_path):
     )
     assert printed.endswith("output/demo/merged_best\n")
     assert Image.open(tmp_path / "output/demo/predictions.png").size == (1024, 512)
+
+
+def test_the_required_pytorch_loads_files_safely():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert "torch>=2.10" in project["dependencies"]
+
+
+@pytest.mark.parametrize("command", ["train", "export RUN", "check DIR"])
+def test_conf_is_no_abbreviation_of_config_file(command, capsys):
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--conf", "0.3"])
+    assert "--threshold" in capsys.readouterr().err

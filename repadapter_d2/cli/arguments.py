@@ -26,7 +26,10 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         parser.error(f"Instead of {words[0]}, use: {ULTRALYTICS_COMMANDS[words[0]]}")
     # Before parsing, which would first complain of the arguments that are then missing.
     assignments = [word for word in words if "=" in word and not word.startswith("--")]
-    if hints := ultralytics_hints([word for word in assignments if not os.path.lexists(word)]):
+    suspects = [word for word in assignments if not os.path.lexists(word)]
+    # argparse would take this one for an abbreviation of --config-file.
+    suspects += [word for word in words if word.partition("=")[0] == "--conf"]
+    if hints := ultralytics_hints(suspects):
         parser.error("\n".join(hints))
 
     args, unparsed = parser.parse_known_args(words)

@@ -88,10 +88,7 @@ def read_training_folders(
         sources.append(find_split_sources(folder, wanted, requirements.keypoints))
         # A later folder may add only validation or test images.
         if not sources[-1] or "train" not in sources[0]:
-            raise UserError(
-                "Found no COCO, VOC, YOLO or LabelMe training labels in "
-                f"{describe_location(folder)}. {LAYOUTS}"
-            )
+            raise UserError(f"Found no training labels in {describe_location(folder)}. {LAYOUTS}")
     require_test_split(keys, sources)
     checked, folders = check_folders(sources, requirements)
     for found, splits in zip(sources, folders, strict=True):
@@ -140,9 +137,7 @@ def load_scored_split(
     if can_resplit and (name == "train" or keys.EXTRA_DIRS or not sources[0]):
         return load_run_split(keys, requirements, model_split)
     if not any(sources):
-        raise UserError(
-            f"Found no COCO, VOC, YOLO or LabelMe labels in {describe_location(keys)}. {LAYOUTS}"
-        )
+        raise UserError(f"Found no labels in {describe_location(keys)}. {LAYOUTS}")
 
     checked, folders = check_folders(sources, requirements)
     as_scored = [{name: split} for folder in folders for split in folder.values()]

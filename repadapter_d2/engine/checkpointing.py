@@ -121,8 +121,9 @@ class Checkpointer:
 
     def keep_as_best(self, checkpoint: Checkpoint, validation: Validation) -> None:
         """Save and export a checkpoint that is not the last as the best model."""
-        # With the current data keys, so that `evaluate` finds the images of this validation.
-        cfg = with_overrides(checkpoint.cfg, {"DATASETS": self.trainer.cfg.DATASETS})
+        # With the keys that this validation used, which a resume may have changed.
+        groups = ("DATASETS", "INPUT", "TEST")
+        cfg = with_overrides(checkpoint.cfg, {key: self.trainer.cfg[key] for key in groups})
         checkpoint = dataclasses.replace(
             checkpoint, cfg=cfg, threshold=validation.threshold, split=self.split
         )

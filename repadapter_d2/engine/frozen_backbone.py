@@ -69,7 +69,7 @@ class FrozenBackbone:
     def features(self, batch: Tensor) -> dict[str, Tensor]:
         """Return each output stage's features for normalised, padded images of (N, 3, H, W)."""
         if not self.uses_cache:
-            return self.folded(batch)
+            return self.compute(batch)
         per_image = [self.image_features(without_padding(image)) for image in batch]
         features = {}
         for name, stride in self.strides.items():
@@ -79,17 +79,22 @@ class FrozenBackbone:
             features[name] = torch.cat(padded)
         return features
 
+    def compute(self, batch: Tensor) -> dict[str, Tensor]:
+        """Run the folded ResNet, and count its time."""
+        started = time.perf_counter()
+        features = self.folded(batch)
+        self.computed += len(batch)
+        self.seconds += time.perf_counter() - started
+        return features
+
     def image_features(self, image: Tensor) -> dict[str, CompactFeatures]:
         """Return one image's features from the cache, or compute and, if they fit, cache them."""
         key = image.shape, hashlib.sha256(image.contiguous().cpu().numpy().data).digest()
         if key in self.cache:
             return self.cache[key]
-        started = time.perf_counter()
-        outputs = self.folded(image[None])
+        outputs = self.compute(image[None])
         features = {name: CompactFeatures.of(output) for name, output in outputs.items()}
         size = sum(tensor.nbytes for stage in features.values() for tensor in stage)
-        self.computed += 1
-        self.seconds += time.perf_counter() - started
         self.bytes += size
         # Nothing is evicted: each epoch visits every image, so any image is as good to keep.
         if size <= self.free_bytes:

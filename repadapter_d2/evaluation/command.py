@@ -1,15 +1,15 @@
 """`repadapter evaluate`: score a model, compare it with another, and write the report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Instances
 
 from ..config.nodes import with_overrides
-from ..predict.model import InferenceModel
+from ..predict.model import InferenceModel, PreparedImage
 from ..utils.errors import UserError
 from ..utils.files import whole_folder
 from ..utils.logs import logger
@@ -80,6 +80,7 @@ class ClassRemappingModel(InferenceModel):
 
     def __init__(self, scored: ScoredModel, classes: list[str]) -> None:
         super().__init__(scored.model.model, scored.cfg)
+        self.pad_to = scored.model.pad_to
         index_of = {normalize_class_name(name): index for index, name in enumerate(classes)}
         indices = [index_of.get(normalize_class_name(x), -1) for x in scored.cfg.DATASETS.CLASSES]
         lacking = [name for index, name in enumerate(classes) if index not in indices]
@@ -89,10 +90,11 @@ class ClassRemappingModel(InferenceModel):
             logger.info(f"{scored.source} lacks these classes, and scores 0: {', '.join(lacking)}")
         self.indices = torch.tensor(indices)
 
-    def __call__(self, rgb: np.ndarray) -> Instances:
-        instances = super().__call__(rgb)
-        instances.pred_classes = self.indices[instances.pred_classes]
-        return instances[instances.pred_classes >= 0]
+    def predict_batch(self, images: Sequence[PreparedImage]) -> list[Instances]:
+        detected = super().predict_batch(images)
+        for instances in detected:
+            instances.pred_classes = self.indices[instances.pred_classes]
+        return [instances[instances.pred_classes >= 0] for instances in detected]
 
 
 def evaluate_other(other: ScoredModel, cfg: CfgNode) -> EvalResult | None:

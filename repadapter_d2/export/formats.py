@@ -10,13 +10,14 @@ from detectron2.config import CfgNode, LazyConfig, instantiate
 from ..config.nodes import with_overrides
 from ..data.splitting import ImageSplit
 from ..planner.external import config_from_model, read_external_config, with_class_names
+from ..runs.checkpoint import Checkpoint
 from ..runs.folder import RunFolder
 from ..runs.load import ModelFile, load_model, read_model_file
 from ..runs.merged_folder import write_merged
 from ..runs.recalibration import reload_run_data, with_data_folder
 from ..runs.trained_model import TrainedModel
 from ..utils.errors import UserError
-from ..utils.files import require_empty
+from ..utils.files import require_empty, write_json
 from ..utils.logs import logger
 from ..utils.seeds import preserve_global_state
 from .int8 import write_int8
@@ -79,6 +80,9 @@ def export_model(
         write_export(format, model, cfg, folder, split=trained.split)
     else:
         write_export(format, model, cfg, folder)
+    if threshold is not None and file.run and output is None:
+        write_json(file.run.threshold, {"format": 1, "threshold": float(threshold)})
+        logger.info(f"{file.run.path} now has a threshold of {threshold:g}, in `predict` too.")
     return folder
 
 
@@ -136,10 +140,13 @@ def default_output(file: ModelFile, format: str, int8: bool, resize: bool) -> Pa
     folder = file.path.parent / name
     if file.is_merged:
         return folder
-    is_last = file.path == RunFolder(file.path.parent).last_checkpoint()
+    run = RunFolder(file.path.parent)
+    takes_plain_name = file.path == run.last_checkpoint()
+    if format != "detectron2" and run.best.is_file():  # RUN/onnx is the best model's.
+        takes_plain_name = file.content.get("iteration") == Checkpoint.load(run.best).step - 1
     # MergeHook's merged/ is better than this one: it has class names and recalibrated statistics.
     would_replace_hooks = file.is_from_external_trainer and name == "merged" and folder.exists()
-    if is_last and not would_replace_hooks:
+    if takes_plain_name and not would_replace_hooks:
         return folder
     return folder.with_name(f"{name}_{file.path.stem.removeprefix('model_')}")
 

@@ -15,11 +15,11 @@ ADAPTING_COST = 3.0
 class Timings(NamedTuple):
     """Measured seconds: for one training step, to predict one image, and to build the trainer."""
 
-    #: With a cache of frozen features, this is a step for which all are in it.
+    #: While the ResNet is frozen, this leaves out the time for its features.
     step: float
     image: float
     setup: float
-    #: With that cache: the seconds to compute one image's features, and their size in bytes.
+    #: While it is frozen: the seconds to compute one image's features, and their cached size.
     features: float = 0.0
     feature_bytes: float = 0.0
 

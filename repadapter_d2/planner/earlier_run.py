@@ -48,6 +48,7 @@ DATA_KEYS = (
     "INPUT.TILE",
     "DATASETS.CROWDS_AS_OBJECTS",
     "DATASETS.IGNORED_CLASSES",
+    "DATASETS.MASK_VALUES",
     "DATASETS.HOLDOUT",
 )
 
@@ -110,6 +111,8 @@ def keep_data_settings(rules: Rules, saved: CfgNode) -> None:
     if not names_a_folder(rules.cfg.DATASETS):
         return
     rules.set_defaults({key: value for key, value in flatten(saved) if key in DATA_KEYS})
+    if saved.DATASETS.UNLABELLED_IMAGES == "skip":
+        rules.set_defaults({"DATASETS.UNLABELLED_IMAGES": "skip"})
     if saved.INPUT.TILE:
         tile = saved.INPUT.TILE
         rules.set_defaults({"INPUT.TILE": tile}, "Tiles", f"{tile} px, as in your MODEL.WEIGHTS")

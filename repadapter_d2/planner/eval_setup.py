@@ -63,6 +63,10 @@ def plan_evaluation(
     """
     setup = open_for_scoring(user, source)
     cfg, model = setup.cfg, setup.model
+    if against is not None and cfg.DATASETS.EVAL_SPLIT == "train":
+        raise UserError(
+            "--against compares on images that neither model trained on: not --split train."
+        )
     other = open_for_scoring(user, against) if against is not None else None
     is_own_data = isinstance(model, TrainedModel) and is_same_data(cfg, model.cfg)
     datasets = load_datasets(

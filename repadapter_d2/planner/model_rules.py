@@ -99,7 +99,7 @@ def follow_weights(
     """Take the depth of the weights, and the heads that they have or that suit them.
 
     Args:
-        from_earlier_run: one of our runs made them, and `keep_detector` has taken over its architecture.
+        from_earlier_run: one of our runs made them, whose architecture `keep_detector` has set.
     """
     cfg = rules.cfg
     rules.has_pretrained_heads = bool(weights.heads)
@@ -109,8 +109,10 @@ def follow_weights(
     if weights.heads:
         heads = " and its heads"
         if not from_earlier_run:
-            prefixes = (*ARCHITECTURE_PREFIXES, "SOLVER.BASE_LR", "SOLVER.BACKBONE_LR_FACTOR")
-            rules.copy_keys(load_config(GPU_CONFIG), prefixes)
+            rules.copy_keys(load_config(GPU_CONFIG), ARCHITECTURE_PREFIXES)
+        # The learning rate suits the heads' width, on whichever device they were made.
+        recipe = GPU_CONFIG if cfg.MODEL.FPN.OUT_CHANNELS >= 256 else CPU_CONFIG
+        rules.copy_keys(load_config(recipe), ("SOLVER.BASE_LR", "SOLVER.BACKBONE_LR_FACTOR"))
     elif layers >= 50 and suits_light_heads(rules, data):
         heads = " with new, light heads"
         prefixes = (*LEVEL_KEYS, "MODEL.FPN.", "MODEL.RPN.", "MODEL.ROI_BOX_HEAD.")

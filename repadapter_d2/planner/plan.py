@@ -178,6 +178,8 @@ def plan_new_run(
         choose_batch_size(rules, statistics.images, budget, partial(try_batch_sizes, draft))
     choose_workers(rules, auto_config)
     deadline = choose_steps(rules, budget) if budget else None
+    if cfg.SOLVER.MAX_ITER and "SOLVER.EPOCHS" not in user.overridden_keys:
+        cfg.SOLVER.EPOCHS = 0.0  # Unused, so that any --epochs on a resume is a new length.
     apply_schedule(cfg, user, len(records), is_timed=budget is not None)
     rules.log_reasons()
 
@@ -228,6 +230,9 @@ def plan_resumed_run(
     records = require_training_objects(datasets)
     check_early_stopping(cfg)
     apply_schedule(cfg, user, len(records))
+    choose_workers(Rules(cfg, user.overridden_keys), auto_config=False)
+    if user.minutes:
+        logger.info(f"A resumed run keeps its {cfg.SOLVER.MAX_ITER} steps, whatever --minutes is.")
 
     compare_with_saved(cfg, checkpoint.cfg)
     if checkpoint.step > cfg.SOLVER.MAX_ITER:

@@ -23,7 +23,7 @@ def config_warnings(cfg: CfgNode, datasets: Datasets) -> list[str]:
     if small_object < TOO_SMALL and side < data.short_side:
         warnings.append(
             f"At {side:.0f} px a quarter of the objects are under {small_object:.0f} px, too small "
-            "to find. Train with no config, or with --tile, or raise --image-size."
+            "to find. Train with --tile, or raise --image-size."
         )
 
     max_objects = object_counts(datasets.train_records + datasets.test_records, keys.TILE).max()

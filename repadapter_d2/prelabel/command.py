@@ -45,6 +45,8 @@ def predict_files(
     earlier = _earlier_settings(output, paths, resume)
     inputs = find_inputs(paths)
     predictor = Predictor(model, device, tile)
+    if labels not in (None, "coco") and predictor.cfg.MODEL.KEYPOINT_ON:
+        raise UserError(f"--labels {labels} would lose the keypoints. Use --labels coco.")
     threshold = predictor.threshold if threshold is None else threshold
     settings = Settings(threshold, labels, every, no_pictures=not pictures)
     _claim_folder(output, predictor, settings, earlier)

@@ -70,7 +70,12 @@ def _walk(folder: Path) -> Iterator[Path]:
     A folder that cannot be listed is yielded itself, so that it is reported as unreadable.
     """
     errors: list[OSError] = []
-    for parent, children, files in os.walk(folder, onerror=errors.append):
+    visited = set()
+    for parent, children, files in os.walk(folder, onerror=errors.append, followlinks=True):
+        if (resolved := Path(parent).resolve()) in visited:  # A link may lead in a circle.
+            children.clear()
+            continue
+        visited.add(resolved)
         if is_own_output(files) and Path(parent) != folder:
             logger.info(f"Skipping {parent}, which is repadapter's output. Name it to read it.")
             children.clear()

@@ -17,10 +17,8 @@ OFFICIAL_DOWNLOADS = {
     "mocov2": f"{_FAIR}/moco/moco_checkpoints/moco_v2_800ep/moco_v2_800ep_pretrain.pth.tar",
     "swav": f"{_FAIR}/deepcluster/swav_800ep_pretrain.pth.tar",
 }
-HUB_ALTERNATIVE = (
-    "Download the file on another machine and give its path with --weights (MODEL.WEIGHTS). Or "
-    "start from hf://facebook/detr-resnet-50, a COCO-trained ResNet-50 without heads."
-)
+LOCAL_ALTERNATIVE = "Download it on another machine, and give its path with --weights."
+HUB_ALTERNATIVE = "Or start from hf://facebook/detr-resnet-50, a COCO-trained ResNet-50."
 
 
 def fetch(spec: str) -> Path:
@@ -35,9 +33,9 @@ def fetch(spec: str) -> Path:
     try:
         path = download_from_hub(spec) if scheme == "hf" else Path(PathManager.get_local_path(spec))
     except Exception as error:  # The hub, its HTTP client and the catalog share no base class.
-        message = f"Cannot fetch {spec}: {error}"
+        message = f"Cannot fetch {spec}: {error}\n{LOCAL_ALTERNATIVE}"
         if scheme != "hf":
-            message += f"\n{HUB_ALTERNATIVE}"
+            message += f" {HUB_ALTERNATIVE}"
         raise UserError(message) from error
     return _local_file(path)
 

@@ -20,6 +20,8 @@ class RunFolder:
         self.merged_best = self.path / "merged_best"
         self.best = self.path / "model_best.pth"
         self.final = self.path / "model_final.pth"
+        #: The threshold that the user chose for the run's model, with `export --threshold`.
+        self.threshold = self.path / "threshold.json"
         #: Written last, so it marks a finished run.
         self.summary = self.path / "summary.json"
         self._last_checkpoint_file = self.path / "last_checkpoint"
@@ -103,6 +105,7 @@ class RunFolder:
         rows = [row for row in self.read_metrics() if row["iteration"] < step]
         write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
         self.summary.unlink(missing_ok=True)
+        self.threshold.unlink(missing_ok=True)  # It was chosen for a model that is now replaced.
 
     def _periodic_checkpoints(self) -> list[Path]:
         """Return the numbered checkpoints, in no order."""

@@ -1,6 +1,7 @@
 """The one place that opens a trained model: a run folder, a checkpoint or a merged folder."""
 
 import contextlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import yaml
 from detectron2.config import CfgNode
 
 from ..config.defaults import stored_config
+from ..config.nodes import with_overrides
 from ..modeling.builders import adapted_builder_name
 from ..pretrained.reading import read_file
 from ..pretrained.sources import fetch
@@ -66,6 +68,9 @@ def load_model(
     """
     file = source if isinstance(source, ModelFile) else read_model_file(source)
     trained = parse_model_file(file)
+    if file.run and file.run.threshold.is_file():
+        chosen = json.loads(file.run.threshold.read_bytes())["threshold"]
+        trained.cfg = with_overrides(trained.cfg, {"TEST.THRESHOLD": chosen})
     if not isinstance(trained, Checkpoint):
         return trained
     try:

@@ -60,7 +60,7 @@ def test_the_frozen_features_are_the_resnets_own(scenes, megabytes):
     for _ in range(2):
         for name, features in frozen.features(images).items():
             assert_close(features, expected[name], 0.51 / 255 if megabytes else 1e-5)
-    assert frozen.computed == (2 if megabytes else 0)
+    assert frozen.computed == (2 if megabytes else 4)
 
 
 @pytest.mark.parametrize("stop", [3, 4, 6])

@@ -106,3 +106,14 @@ def test_a_scaled_schedule_is_not_scaled_twice_and_more_epochs_lengthen_a_run(sc
     assert repadapter_d2.train(CONFIG, scenes, tmp_path, options, resume=True).summary["steps"] == 8
     longer = {"SOLVER.EPOCHS": 0.75, "SOLVER.MIN_ITER": 0}
     assert repadapter_d2.train(None, scenes, tmp_path, longer, resume=True).summary["steps"] == 9
+
+
+def test_a_resume_takes_any_epochs_and_deploys_the_size_that_it_validated(scenes, tmp_path):
+    options = TINY | {"SOLVER.MAX_ITER": 1, "DATASETS.MAX_TRAIN_IMAGES": 2}
+    repadapter_d2.train(CONFIG, scenes, tmp_path, options)
+    epochs = load_config(CONFIG).SOLVER.EPOCHS
+    changes = {"SOLVER.EPOCHS": epochs, "INPUT.MIN_SIZE_TEST": 96}
+    with pytest.raises(Interrupted):
+        repadapter_d2.train(None, None, tmp_path, changes, hooks=[Stop(1)], resume=True)
+    assert epochs == load_config(tmp_path / "config.yaml").SOLVER.MAX_ITER
+    assert Checkpoint.load(tmp_path / "model_best.pth").cfg.INPUT.MIN_SIZE_TEST == 96

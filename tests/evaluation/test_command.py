@@ -11,6 +11,10 @@ from pycocotools.cocoeval import COCOeval
 
 import repadapter_d2
 from repadapter_d2.cli import main
+from repadapter_d2.config.nodes import with_overrides
+from repadapter_d2.engine import Checkpoint
+from repadapter_d2.export.formats import default_output
+from repadapter_d2.runs.load import read_model_file
 
 from ..support import CONFIG, TINY, load
 
@@ -74,3 +78,68 @@ def test_the_runs_own_data_keeps_its_holdout_after_a_move(scenes, tmp_path):
     run.evaluate(data.rename(tmp_path / "moved"), tmp_path / "moved/report")
     assert json.loads((tmp_path / "moved/report/scores.json").read_text())["images"] == 5
     assert main(["check", str(tmp_path / "moved")]) == 0
+
+
+def relabelled(scenes, folder, change):
+    data = shutil.copytree(scenes, folder)
+    labels = json.loads((data / "val.json").read_text())
+    change(labels)
+    (data / "val.json").write_text(json.dumps(labels))
+    return data
+
+
+def test_a_mask_model_is_scored_on_boxes_and_an_unknown_class_is_left_out(
+    trained, scenes, tmp_path, capsys
+):
+    def change(labels):
+        labels["categories"].append({"id": 99, "name": "comet"})
+        labels["annotations"].append(labels["annotations"][0] | {"id": 999, "category_id": 99})
+        for annotation in labels["annotations"]:
+            del annotation["segmentation"]
+
+    run = repadapter_d2.Run(trained)
+    scores = run.evaluate(relabelled(scenes, tmp_path / "data", change))
+    assert scores == {"bbox": run.summary["scores"]["bbox"]} and "comet" in capsys.readouterr().out
+
+
+def test_on_images_with_no_objects_the_false_positives_are_counted(trained, scenes, tmp_path):
+    run = repadapter_d2.Run(trained)
+    data = relabelled(scenes, tmp_path / "data", lambda labels: labels["annotations"].clear())
+    count = sum(map(len, run.predict(sorted(data.glob("images/val_*")), run.threshold)))
+    assert run.evaluate(data) == {"bbox": {"false_positives": count}} and count > 0
+
+
+def test_the_training_split_is_scored_only_on_request(trained, tmp_path):
+    command = ["evaluate", str(trained), "--split", "train", "--output", str(tmp_path / "out")]
+    assert main([*command, "--against", str(trained)]) == 2
+    assert main(command) == 0
+    assert json.loads((tmp_path / "out/scores.json").read_text())["images"] == 24
+
+
+def test_the_other_model_may_number_its_classes_differently(trained, tmp_path):
+    other = Checkpoint.load(trained / "model_best.pth")
+    other.cfg = with_overrides(other.cfg, {"DATASETS.CLASSES": other.cfg.DATASETS.CLASSES[::-1]})
+    for key, value in other.model.items():
+        if ".cls_score." in key:
+            value[:-1] = value[:-1].flip(0)
+    other.save(tmp_path / "other.pth")
+    repadapter_d2.Run(trained).evaluate(output=tmp_path / "out", against=tmp_path / "other.pth")
+    against = json.loads((tmp_path / "out/scores.json").read_text())["against"]
+    assert against["difference"] == pytest.approx(0, abs=0.01)
+
+
+def test_a_chosen_threshold_holds_for_the_run_and_its_later_exports(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    repadapter_d2.Run(run).export(threshold=0.9, output=tmp_path / "elsewhere")
+    assert repadapter_d2.Run(run).threshold == repadapter_d2.Run(trained).threshold
+    assert main(["export", str(run), "--threshold", "0.33"]) == 0
+    later = repadapter_d2.Run(run).export(output=tmp_path / "later")
+    assert repadapter_d2.Run(run).threshold == repadapter_d2.Run(later).threshold == 0.33
+
+
+def test_another_checkpoint_is_not_exported_over_the_best_model(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    shutil.copy(run / "model_0000049.pth", run / "model_best.pth")
+    sources = (run, run / "model_best.pth", run / "model_final.pth")
+    folders = [default_output(read_model_file(each), "onnx", False, True) for each in sources]
+    assert [folder.name for folder in folders] == ["onnx", "onnx", "onnx_final"]

@@ -10,6 +10,7 @@ from pycocotools.coco import COCO
 
 from repadapter_d2 import Run
 from repadapter_d2.data import check_folder
+from repadapter_d2.prelabel.inputs import find_inputs
 from repadapter_d2.prelabel.job import Job
 from repadapter_d2.utils.errors import UserError
 
@@ -133,3 +134,10 @@ def test_a_full_disk_stops_it_with_that_cause(trained, photos, tmp_path, monkeyp
     assert predict(trained, [photos], tmp_path / "out") == 2
     printed = capsys.readouterr()
     assert "No space left" in printed.err and "Skipping" not in printed.out
+
+
+def test_linked_folders_are_read_once(photos, tmp_path):
+    (tmp_path / "all").mkdir()
+    (tmp_path / "all/linked").symlink_to(photos)
+    (tmp_path / "all/circle").symlink_to(tmp_path / "all")
+    assert len(find_inputs([tmp_path / "all"])) == 6

@@ -3,9 +3,7 @@
 import argparse
 import json
 
-from ..shared import (
-    add_overrides,
-)
+from ..shared import add_overrides
 
 EXAMPLE = "my_data"
 
@@ -13,6 +11,7 @@ EXAMPLE = "my_data"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR")
+    add("--data", action="append", default=[], metavar="DIR", help="a further folder, as in train")
     add("--masks", action="store_true", help="check for mask training too")
     add("--json", action="store_true", help="print the result as JSON")
     add("--config-file", metavar="YAML", help="the config that you will train with, if any")
@@ -28,5 +27,6 @@ def run(args: argparse.Namespace) -> None:
     overrides = parse_overrides(args.overrides)
     add_flag(overrides, "--masks", "MODEL.MASK_ON", args.masks or None)
     add_flag(overrides, "--weights", "MODEL.WEIGHTS", args.weights)
-    report = check_user_config(read_user_config(args.config_file, overrides, args.folder))
+    folders = [args.folder, *args.data]
+    report = check_user_config(read_user_config(args.config_file, overrides, folders))
     print(json.dumps(report.as_json()) if args.json else report.as_text())

@@ -2,9 +2,7 @@
 
 import argparse
 
-from ..shared import (
-    add_overrides,
-)
+from ..shared import add_overrides
 
 EXAMPLE = "--output output/demo"
 

@@ -5,10 +5,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from ...utils.errors import UserError
-from ..shared import (
-    add_config_arguments,
-    process_settings,
-)
+from ..shared import add_config_arguments, process_settings
 
 if TYPE_CHECKING:
     from ...config.load import UserConfig
