@@ -11,6 +11,8 @@ from .training import TrainingProgress
 
 #: A label issue from this score on is worth a mention in the advice.
 LIKELY_ISSUE_SCORE = 0.7
+#: A run of fewer steps has seldom learned all that it can.
+SHORT_RUN_STEPS = 1000
 MAX_SENTENCES = 3
 
 
@@ -74,6 +76,8 @@ def next_steps(analysis: Analysis, training: TrainingProgress | None) -> list[st
         sentences.append(
             "AP was still rising when training ended, so train for longer (see Training, below)."
         )
+    elif training and training.is_rising is None and training.step < SHORT_RUN_STEPS:
+        sentences.append(f"Training lasted only {training.step} steps, so train for longer.")
     sentences += [
         costliest_error(analysis),
         likely_label_errors(analysis),
