@@ -98,6 +98,7 @@ def outputs(model, image):
     return [*found, scores]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
 def test_two_steps_to_a_strictly_loaded_stock_model(pointed, tmp_path, name):
     threshold = {f"MODEL.{head}.SCORE_THRESH_TEST": 0.0 for head in ("ROI_HEADS", "RETINANET")}
@@ -139,6 +140,7 @@ def test_a_key_that_the_stock_trainer_ignores_gets_one_warning(pointed, tmp_path
     assert "reads SOLVER.OPTIMIZER;" in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["RetinaNet", "Cascade", "Keypoint"])
 def test_our_trainer_drives_it_from_its_zoo_file(pointed, tmp_path, name, device):
     options = {k: v for k, v in SMALL.items() if "NUM_CLASSES" not in k and "KEYPOINTS" not in k}
@@ -167,6 +169,7 @@ def test_our_trainer_drives_it_from_its_zoo_file(pointed, tmp_path, name, device
             run.export("onnx")
 
 
+@pytest.mark.slow
 def test_retinanet_resumes_exactly(scenes, tmp_path):
     config, options = "custom/retinanet_R_18_FPN.yaml", TINY
     repadapter_d2.train(config, scenes, tmp_path / "a", options)
@@ -243,6 +246,7 @@ def test_adapt_resnet_keeps_the_function_and_adapt_points_to_it(tmp_path, norm):
         assert isinstance(resnet.stem.conv1, layers.RepAdapterConv2d)
 
 
+@pytest.mark.slow
 def test_the_default_trainer_example(scenes, tmp_path):
     options = SMALL | {"MODEL.WEIGHTS": "hf://timm/resnet18.a1_in1k", "MODEL.RESNETS.DEPTH": 18}
     options |= {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64, "MODEL.RESNETS.RES2_OUT_CHANNELS": 64}
@@ -255,6 +259,7 @@ def test_the_default_trainer_example(scenes, tmp_path):
     assert repadapter_d2.Run(tmp_path / "output/merged").classes[0] == "disc"
 
 
+@pytest.mark.slow
 def test_the_lazy_config_example(scenes, tmp_path):
     example, run = ROOT / "examples/lazy_config.py", tmp_path / "output/lazy"
     short = ("train.max_iter=2", "train.short_side=64")

@@ -36,6 +36,7 @@ def process_state():
     }
 
 
+@pytest.mark.slow
 def test_it_gives_the_commands_model_and_the_process_back(scenes, tmp_path, capsys):
     assert main(train_arguments(scenes, tmp_path / "command")) == 0
     before = process_state()
@@ -47,6 +48,7 @@ def test_it_gives_the_commands_model_and_the_process_back(scenes, tmp_path, caps
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_two_threads_train_as_one_does(scenes, tmp_path):
     def train(name):
         run = repadapter_d2.train(CONFIG, scenes, tmp_path / name, TINY)
@@ -57,6 +59,7 @@ def test_two_threads_train_as_one_does(scenes, tmp_path):
         torch.testing.assert_close(*pool.map(train, "ab"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_frozen_stock_config_follows_the_weights_and_stays_as_it_was(scenes, trained, tmp_path):
     cfg = get_cfg()
     repadapter_d2.add_repadapter_config(cfg)
@@ -70,6 +73,7 @@ def test_a_frozen_stock_config_follows_the_weights_and_stays_as_it_was(scenes, t
     assert load(run.path / "merged/model.pth")["repadapter"]["preprocessing"]["format"] == "RGB"
 
 
+@pytest.mark.slow
 def test_hooks_and_augmentations_are_used_and_see_the_frozen_plan(scenes, tmp_path):
     seen, sizes = [], []
 
@@ -90,6 +94,7 @@ def test_hooks_and_augmentations_are_used_and_see_the_frozen_plan(scenes, tmp_pa
         repadapter_d2.train(CONFIG, scenes, tmp_path, TINY, hooks=[Watch])
 
 
+@pytest.mark.slow
 def test_a_run_predicts_scores_and_exports(trained, scenes, tmp_path):
     run, path = Run(trained), scenes / "images/val_001.png"
     assert run.classes == ["disc", "square", "star", "triangle"]

@@ -71,6 +71,7 @@ def test_only_planning_assigns_config_keys():
     assert found == []
 
 
+@pytest.mark.slow
 def test_predicting_does_not_import_the_trainer():
     code = "import sys, repadapter_d2.predict; print(*sys.modules)"
     modules = python("-c", code).stdout.split()
@@ -78,6 +79,7 @@ def test_predicting_does_not_import_the_trainer():
     assert not [name for name in modules if name.startswith("repadapter_d2.engine")]
 
 
+@pytest.mark.slow
 def test_layers_need_no_detectron2():
     code = "import sys; sys.modules['detectron2'] = None; import repadapter_d2.layers as l"
     assert "adapt" in python("-c", code + "; print(l.__all__)").stdout

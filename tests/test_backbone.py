@@ -29,6 +29,7 @@ def config(settings, builder="build_repadapter_resnet_backbone"):
     return cfg
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "blocks"),
     [
@@ -79,6 +80,7 @@ def test_c4_reports_that_res5_is_not_adapted(caplog):
     assert "res5 is part of the ROI head" in caplog.text
 
 
+@pytest.mark.slow
 def test_stock_default_trainer_with_a_stock_pickle(scenes, tmp_path):
     cfg = config({"ROI_HEADS.NUM_CLASSES": 4}, "build_repadapter_resnet_fpn_backbone")
     state = randomise_norms(build_resnet_backbone(cfg, IMAGE)).state_dict()

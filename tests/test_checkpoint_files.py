@@ -55,6 +55,7 @@ def assert_stock_computes_the_same(model, cfg, path):
     return stock
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_our_checkpoint_is_a_stock_model_and_keeps_the_training_state(variant, tmp_path):
     model, cfg = far_from_its_start(build_detector, VARIANTS[variant])
@@ -67,6 +68,7 @@ def test_our_checkpoint_is_a_stock_model_and_keeps_the_training_state(variant, t
     torch.testing.assert_close(reopened, dict(model.state_dict()), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_detectron2s_own_checkpoint_is_a_stock_model_and_resumes_exactly(variant, tmp_path):
     model, cfg = far_from_its_start(build_model, VARIANTS[variant])

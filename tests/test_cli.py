@@ -85,6 +85,7 @@ def test_two_settings_that_conflict_are_refused(scenes, capsys, flags):
     assert flags.split()[2] in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_evaluate_obeys_a_larger_image_size(trained, monkeypatch):
     from detectron2.modeling import GeneralizedRCNN
 

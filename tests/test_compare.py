@@ -16,6 +16,7 @@ from repadapter_d2.layers import RepAdapterConv2d
 from .support import CONFIG, TINY, randomise_norms, words
 
 
+@pytest.mark.slow
 def test_table_restart_and_changed_settings(trained, tmp_path, capsys):
     command = ["compare", "--config-file", str(trained / "config.yaml"), "--output", str(tmp_path)]
     command += ["--images", "6", "--methods", "frozen:SOLVER.BASE_LR=1e-4", "--seeds", "1", "2"]
@@ -68,6 +69,7 @@ def test_the_reports_learning_rates_and_angles():
     assert [value.item() for value in filter_changes(block, scale)] == pytest.approx([2.25, 45])
 
 
+@pytest.mark.slow
 def test_a_diverged_run_counts_as_zero_and_the_rest_go_on(scenes, tmp_path):
     rows = [
         "finetune:SOLVER.BASE_LR=1e9",

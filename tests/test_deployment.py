@@ -140,6 +140,7 @@ def test_four_ways_agree_on_tiles_of_a_16_bit_image(source, scenes, tmp_path):
         assert_same(of_results(pickle.loads((moved / "found").read_bytes())), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "white"), [("uint16", 4095), ("uint16", 65535), ("float32", 255), ("float32", 1)]
 )
@@ -158,6 +159,7 @@ def test_an_8_bit_model_finds_the_range_of_a_deeper_image(
     assert np.array_equal(of_results(detect(tmp_path / "a.tif", 0)), of_results(detect(grey, 0)))
 
 
+@pytest.mark.slow
 def test_a_tile_larger_than_the_image_changes_nothing(source, scenes):
     photo = mosaic(scenes, 1, 2)[:, :90]
     whole, tiled = (of_instances(Run(source, tile=tile).predict(photo)) for tile in (0, 1024))
@@ -165,6 +167,7 @@ def test_a_tile_larger_than_the_image_changes_nothing(source, scenes):
     assert Run(source, tile=1024).evaluate() == Run(source).evaluate()
 
 
+@pytest.mark.slow
 def test_the_logs_last_line_names_the_loader_if_the_run_needs_one(trained, source, tmp_path):
     shutil.copy(trained / "summary.json", tmp_path)
     for settings, needs_loader in (({}, False), ({"INPUT.TILE": 64}, True)):
@@ -173,6 +176,7 @@ def test_the_logs_last_line_names_the_loader_if_the_run_needs_one(trained, sourc
         assert (f"{merged / 'infer.py'}, which adds the run's tiles" in line) == needs_loader
 
 
+@pytest.mark.slow
 def test_a_model_trained_on_tiles_sees_a_small_image_at_its_own_scale(source, scenes, tmp_path):
     photo = np.asarray(Image.open(scenes / "images/val_001.png"))[:, :40]
     tiled = Run(variant_of(source, tmp_path, {"INPUT.TILE": 64})).predict(photo)
@@ -190,6 +194,7 @@ def test_resizing_is_detectron2s():
         assert np.array_equal(resize_for_model(rgb, short, longest), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tile", [0, 64])
 def test_a_batch_gives_each_image_its_own_detections(source, scenes, tile):
     pixels = mosaic(scenes, 2, 2)
@@ -206,6 +211,7 @@ def test_a_batch_gives_each_image_its_own_detections(source, scenes, tile):
         assert_same(of_instances(found), expected)
 
 
+@pytest.mark.slow
 def test_a_very_thin_image(source, exported):
     strip = np.zeros((1, 5000, 3), np.uint8)
     found = Run(source).predict(strip)
@@ -230,6 +236,7 @@ def test_a_graph_without_the_antialiased_resize(source, exported, scenes, tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_export_stores_the_threshold_that_the_user_picks(source, tmp_path):
     merged = Run(source).export(output=tmp_path / "merged")
     assert main(["export", str(merged), "--threshold", "0.125"]) == 0

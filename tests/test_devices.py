@@ -17,6 +17,7 @@ from repadapter_d2.runs import checkpoint as checkpoints
 from .support import CONFIG, ROOT, TINY, load, python
 
 
+@pytest.mark.slow
 def test_torchscript_is_traced_on_the_device_asked_for(trained, tmp_path, device):
     script = torch.jit.load(
         export_model(trained, "torchscript", tmp_path, device=device) / "model.ts"
@@ -36,6 +37,7 @@ def test_a_checkpoint_moves_every_tensor_to_the_cpu():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", ["SyncBN", "naiveSyncBN_N"])
 def test_a_syncbn_run_from_gpus_is_scored_and_resumed_on_a_cpu(trained, tmp_path, saved):
     """The second name is the one that format 1 saved on a CPU."""
@@ -53,6 +55,7 @@ def test_a_syncbn_run_from_gpus_is_scored_and_resumed_on_a_cpu(trained, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_momentum_saved_in_a_gpus_layout_resumes_the_same(scenes, tmp_path):
     repadapter_d2.train(CONFIG, scenes, tmp_path / "a", TINY)
     folder = RunFolder(shutil.copytree(tmp_path / "a", tmp_path / "b"))
@@ -66,6 +69,7 @@ def test_momentum_saved_in_a_gpus_layout_resumes_the_same(scenes, tmp_path):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_a_merge_runs_in_the_background(scenes, tmp_path, monkeypatch):
     stepped, write = threading.Event(), checkpointing.write_merged
 

@@ -63,6 +63,7 @@ torch.save([[script(x) for x in images], onnx], "found.pth")
 """
 
 
+@pytest.mark.slow
 def test_stock_detectron2_alone_runs_merged(trained, scenes, tmp_path):
     x = torch.randn(1, 3, 64, 96)
     torch.save(x, tmp_path / "x.pth")
@@ -77,15 +78,17 @@ def test_stock_detectron2_alone_runs_merged(trained, scenes, tmp_path):
     assert stock["parameters"] == sum(parameter.numel() for parameter in plain)
 
 
+@pytest.mark.slow
 def test_the_readmes_deployment_snippet(trained, scenes, tmp_path):
     snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    shutil.copytree(trained / "merged", tmp_path / "output/mine/merged")
+    shutil.copytree(trained / "merged_best", tmp_path / "output/mine/merged_best")
     shutil.copy(scenes / "images/val_001.png", tmp_path / "photo.jpg")
     guard = "import sys; sys.modules['repadapter_d2'] = None\n"
     done = python("-c", guard + snippet, cwd=tmp_path)
     assert "pred_masks" in done.stdout and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_export_from_a_lone_checkpoint_equals_the_hooks(trained, tmp_path):
     shutil.copy(trained / "model_final.pth", tmp_path / "copy.pth")
     python(ROOT / "tools/export_merged.py", tmp_path / "copy.pth", "--output", tmp_path / "out")
@@ -99,6 +102,7 @@ def test_export_from_a_lone_checkpoint_equals_the_hooks(trained, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_export_overwrites_nothing(trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     assert main(["export", str(run), "--output", str(run)]) == 2
@@ -117,6 +121,7 @@ def as_cascade(checkpoint):
             checkpoint.model[staged] = value * (1 + stage / 4) if "predictor" in key else value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("masks", "cascade"), [(True, False), (False, False), (True, True)])
 def test_onnx_and_torchscript_run_alone_at_any_size(trained, scenes, tmp_path, masks, cascade):
     checkpoint = Checkpoint.load(trained / "model_final.pth")
@@ -152,6 +157,7 @@ def test_onnx_and_torchscript_run_alone_at_any_size(trained, scenes, tmp_path, m
             torch.testing.assert_close(rest, wanted_masks, rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_torchvision_and_timm_load_the_backbone(scenes, tmp_path):
     real = {"MODEL.WEIGHTS": "hf://timm/resnet50.a1_in1k", "MODEL.RESNETS.RES2_OUT_CHANNELS": 256}
     real |= {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64, "MODEL.RESNETS.WIDTH_PER_GROUP": 64}
@@ -166,11 +172,13 @@ def test_torchvision_and_timm_load_the_backbone(scenes, tmp_path):
         assert_close(plain.eval()(x), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_torchvision_is_refused_with_the_stride_in_the_1x1(trained, tmp_path):
     with pytest.raises(UserError, match="stride in the 1x1"):
         export_model(trained, "torchvision", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_manuals_onnx_snippet_gives_predicts_results_without_pytorch(trained, scenes, tmp_path):
     folder = export_model(trained, "onnx", tmp_path / "output/mine/onnx")
     exif = Image.Exif()
@@ -199,6 +207,7 @@ def test_the_manuals_onnx_snippet_gives_predicts_results_without_pytorch(trained
     assert json.loads(python(folder / "infer.py", tmp_path / "photo.jpg", "--threshold", 0).stdout)
 
 
+@pytest.mark.slow
 def test_int8_is_quantised_and_measured(trained, scenes, tmp_path, tmp_path_factory, capsys):
     merged = shutil.copytree(trained / "merged", tmp_path_factory.mktemp("alone") / "merged")
     command = ["export", str(merged), "--format", "onnx", "--int8", "--output", str(tmp_path)]

@@ -138,6 +138,7 @@ def test_the_batch_follows_the_memory_and_the_learning_rate_the_batch(scenes):
     assert planned(peak - 1, {})[0].IMS_PER_BATCH == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "batch_size"),
     [
@@ -154,6 +155,7 @@ def test_what_keeps_the_batch_from_growing(scenes, options, batch_size):
     assert batch_size == cfg.SOLVER.IMS_PER_BATCH
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cores", "shared_mb", "workers"), [(64, 8000, 8), (4, 8000, 3), (1, 8000, 1), (64, 64, 5)]
 )
@@ -170,6 +172,7 @@ def test_workers_follow_the_cores_and_the_shared_memory(
         assert workers == plan(scenes, options, None).cfg.DATALOADER.NUM_WORKERS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [[], ["--config-file", CONFIG]])
 def test_too_small_a_gpu_gives_a_clear_error_and_no_run_folder(scenes, tmp_path, capsys, config):
     command = ["train", *config, "--data", str(scenes), "--output", str(tmp_path / "run")]

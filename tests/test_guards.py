@@ -26,6 +26,7 @@ def refused(kind, checkpoint, folder, cause):
     assert not list(folder.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", sorted(WRITERS.keys() - {"torchvision"}))
 @pytest.mark.parametrize("factor", [0, 1 + 1e-6])
 def test_a_wrong_merge(checkpoint, tmp_path, monkeypatch, kind, factor):
@@ -49,6 +50,7 @@ def test_zeros_do_not_hide_in_large_float32_rounding():
         check_features({"y": 0 * exact}, Chaotic(), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", sorted(WRITERS.keys() - {"torchvision"}))
 @pytest.mark.parametrize(
     ("key", "value"),
@@ -64,6 +66,7 @@ def test_broken_heads(checkpoint, tmp_path, kind, key, value):
     refused(kind, checkpoint, tmp_path, "NaN or infinity in " + key.split(".")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["onnx", "torchscript"])
 def test_a_fault_shows_though_nothing_passes_the_threshold(checkpoint, tmp_path, monkeypatch, kind):
     right = traceable.TensorDetector.forward

@@ -69,6 +69,7 @@ class Setup:
             assert_close(actual, expected[name], tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_contract(variant):
     setup = Setup(VARIANTS[variant])

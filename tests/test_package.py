@@ -24,6 +24,7 @@ def test_help_shows_an_example(command, capsys):
     assert f"example:\n  repadapter {command} " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_check_prints_only_json(scenes, capsys):
     assert main(["check", str(scenes), "--masks", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
@@ -37,6 +38,7 @@ def test_without_detectron2_one_sentence_says_how_to_get_it():
     assert "conda-forge detectron2" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_runs_the_demo_from_its_own_configs(tmp_path):
     ignored = shutil.ignore_patterns(".*", "output", "datasets", "build", "*.egg-info")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)

@@ -109,6 +109,7 @@ def test_one_crowded_image_does_not_set_the_cost_of_training(tmp_path):
     assert (rpn.POST_NMS_TOPK_TRAIN, rpn.POST_NMS_TOPK_TEST) == (300, 1200)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("x", "iou"), [(200, 0.7), (2, 0)])
 def test_nms_is_across_classes_unless_a_class_overlaps_others_in_the_labels(tmp_path, x, iou):
     def add_rare_class(labels):
@@ -128,6 +129,7 @@ def test_the_steps_fill_the_minutes(tmp_path, config, minutes):
     assert 0.85 * minutes < cfg.SOLVER.MAX_ITER * 0.2 / 60 < minutes
 
 
+@pytest.mark.slow
 def test_by_default_the_data_or_25_minutes_limit_the_steps_and_jitter_needs_many_epochs(tmp_path):
     data, size = write_set(tmp_path, images=100), {"INPUT.MIN_SIZE_TEST": 256}
     fast, slow = (planned(data, size, step=step).cfg for step in (0.01, 5))
@@ -143,6 +145,7 @@ def test_a_cpu_gets_its_own_heads_and_freezes_only_what_is_pretrained(tmp_path, 
     assert frozen == model.BACKBONE.FREEZE_AT
 
 
+@pytest.mark.slow
 def test_an_earlier_runs_box_head_is_kept(tmp_path, trained):
     weights = {"MODEL.WEIGHTS": trained / "merged/model.pth"}
     model = planned(write_set(tmp_path), weights).cfg.MODEL
@@ -272,6 +275,7 @@ def gpu(monkeypatch):
     return {"MODEL.DEVICE": None, "MODEL.WEIGHTS": None}
 
 
+@pytest.mark.slow
 def test_a_gpu_starts_from_the_zoos_detector_heads_included(tmp_path, gpu, monkeypatch):
     stock = get_cfg()
     stock.merge_from_file(zoo_file("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x.yaml"))
@@ -315,6 +319,7 @@ def test_a_stored_config_with_a_fallback_still_loads(tmp_path):
     assert load_config(tmp_path / "old.yaml").MODEL.WEIGHTS == "a.pth"
 
 
+@pytest.mark.slow
 def test_an_auto_config_run_prints_its_reasons_and_its_config_repeats_it(scenes, tmp_path, capsys):
     options = NARROW | {"MODEL.RESNETS.NORM": "BN"}
     run = repadapter_d2.train(data=scenes, output=tmp_path / "a", options=options, minutes=0.1)

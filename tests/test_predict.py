@@ -12,6 +12,7 @@ from repadapter_d2.standalone.detections import Detections, nms_across_classes
 from repadapter_d2.utils.drawing import draw_detections, font_for
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["", "merged_best", "model_best.pth"])
 def test_predictor_equals_detectron2s(trained, scenes, tmp_path, source):
     Image.open(scenes / "images/val_001.png").resize((150, 100)).save(tmp_path / "wide.png")

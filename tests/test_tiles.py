@@ -90,6 +90,7 @@ def test_a_crop_keeps_its_labels_on_its_pixels():
             )
 
 
+@pytest.mark.slow
 def test_the_plan_takes_tiles_where_check_and_a_config_warn(tmp_path, capsys, caplog):
     data = write_set(tmp_path, (3000, 3000), (20, 20), images=2)
     keys = planned(data).cfg.INPUT
@@ -101,6 +102,7 @@ def test_the_plan_takes_tiles_where_check_and_a_config_warn(tmp_path, capsys, ca
     assert "20 to 20 px across" in printed and "too small for whole images" in printed
 
 
+@pytest.mark.slow
 def test_a_run_remembers_its_tile(scenes, tmp_path):
     run = repadapter_d2.train(CONFIG, scenes, tmp_path / "run", TINY | {"INPUT.TILE": 48})
     assert json.loads((run.path / "scores.json").read_text())["images"] == 6

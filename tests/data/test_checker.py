@@ -120,6 +120,7 @@ COCO_REPAIRS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit, warning", COCO_REPAIRS)
 def test_coco_repairs(tmp_path, edit, warning):
     cfg = assert_clean(write_coco(tmp_path, edit), warning, masks=True)
@@ -257,6 +258,7 @@ def test_random_masks_have_numpys_extent():
         assert mask_extent({**rle, "counts": rle["counts"].decode()}) == extent
 
 
+@pytest.mark.slow
 def test_random_damage_is_refused_or_scores_100(tmp_path):
     rng = random.Random(0)
     junk = [None, "", "x", "\0", -1, 0, 1.5, 10**400, 1e300, True, [], [[]], {}, [None] * 4]
@@ -275,6 +277,7 @@ def test_random_damage_is_refused_or_scores_100(tmp_path):
     assert 20 < accepted < 130
 
 
+@pytest.mark.slow
 def test_random_damage_to_xml_never_crashes(tmp_path):
     rng = random.Random(0)
     write_voc(tmp_path)

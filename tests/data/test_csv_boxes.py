@@ -165,6 +165,7 @@ def test_an_oversized_file_is_refused_by_its_size(tmp_path):
     assert "the limit is 200 MB" in refusal(tmp_path)
 
 
+@pytest.mark.slow
 def test_random_damage_never_crashes(tmp_path):
     draw, refused = random.Random(0), 0
     write_tables(tmp_path)

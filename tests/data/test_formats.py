@@ -238,6 +238,7 @@ def test_a_labelme_circle(tmp_path):
     assert bitmask(record["annotations"][0], record).sum() == pytest.approx(np.pi * 225, rel=0.02)
 
 
+@pytest.mark.slow
 def test_random_damage_to_labelme_never_crashes(tmp_path):
     draw, junk = (
         random.Random(0),

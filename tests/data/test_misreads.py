@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 
+import pytest
 from detectron2.data import DatasetCatalog
 
 from repadapter_d2.cli import main
@@ -54,6 +55,7 @@ def test_encodings_and_sidecars(tmp_path):
     assert_read(tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_crowds_are_counted_apart_or_taken_as_objects(tmp_path, capsys):
     write_coco(tmp_path, lambda document: document["annotations"][0].update(iscrowd=1))
     for extra, objects in (([], 7), (["DATASETS.CROWDS_AS_OBJECTS", "True"], 8)):

@@ -81,6 +81,7 @@ def test_the_range_is_the_sensors_or_the_part_in_use(low, high, expected):
     assert choose_range([extent_of(pixels)]) == pytest.approx(expected, abs=(high - low) / 1000)
 
 
+@pytest.mark.slow
 def test_12_bit_images_train_and_predict_as_their_8_bit_twins(scenes, tmp_path):
     deep = shutil.copytree(scenes, tmp_path / "deep")
     for path in (deep / "images").iterdir():

@@ -151,6 +151,7 @@ def test_cityscapes_matches_cityscapesscripts(datasets, monkeypatch):
     assert not list(Path.cwd().iterdir())
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_with_one(tmp_path):
     good, bad = write_coco(tmp_path / "good"), write_coco(tmp_path / "bad")
     write(bad / "images/p1.jpg", "not a picture")

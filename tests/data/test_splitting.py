@@ -196,6 +196,7 @@ def test_unchanged_prelabels_are_trained_on_but_never_scored(tmp_path):
     assert record["file_name"].endswith("a_0.png")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_val", [False, True])
 @pytest.mark.parametrize("seed", range(4))
 def test_random_changes_never_get_a_trained_image_scored(tmp_path, seed, has_val):

@@ -33,6 +33,7 @@ def save(path, pixels, layout="interleaved", **options):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["interleaved", "planes", "pages"])
 def test_every_type_byte_order_and_compression_reads_back(tmp_path, layout):
     random = np.random.default_rng(1)

@@ -15,6 +15,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_and_merged_scores_what_they_reported(trained, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     ranks = ["-m", "tests.engine.two_ranks", trained, tmp_path]
@@ -31,6 +32,7 @@ def test_two_ranks_agree_and_merged_scores_what_they_reported(trained, tmp_path)
             assert scores[task]["AP"] == pytest.approx(reported[f"{task}/AP"], abs=0.05)
 
 
+@pytest.mark.slow
 def test_two_machines(scenes, tmp_path):
     flags = [
         "--num-machines",
@@ -52,6 +54,7 @@ def test_two_machines(scenes, tmp_path):
     assert (tmp_path / "merged/model.pth").exists()
 
 
+@pytest.mark.slow
 def test_ranks_with_loader_workers_print_no_traceback(scenes, tmp_path):
     settings = {"SOLVER.IMS_PER_BATCH": 4, "DATALOADER.NUM_WORKERS": 1}
     arguments = train_arguments(scenes, tmp_path, settings, ["--num-gpus", "2"])

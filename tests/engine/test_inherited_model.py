@@ -37,6 +37,7 @@ ARCHITECTURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "architecture, source",
     [

@@ -57,6 +57,7 @@ def logged(folder, text):
     return (folder / "log.txt").read_text().count(text) if (folder / "log.txt").exists() else 0
 
 
+@pytest.mark.slow
 def test_twenty_kills_lose_nothing(scenes, tmp_path, start):
     draw, folder = random.Random(0), RunFolder(tmp_path)
     settings = ENDLESS | {"SOLVER.CHECKPOINT_PERIOD": 1, "SOLVER.OPTIMIZER": "AdamW"}
@@ -96,6 +97,7 @@ def test_twenty_kills_lose_nothing(scenes, tmp_path, start):
     assert step >= 5 and mid_save >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_whole_job_saves_and_exits(scenes, tmp_path, start, number):
     job = start(train_arguments(scenes, tmp_path, ENDLESS | {"DATALOADER.NUM_WORKERS": 1}))
@@ -111,6 +113,7 @@ def test_a_signal_to_the_whole_job_saves_and_exits(scenes, tmp_path, start, numb
     assert not torch.equal(load(tmp_path / "merged/model.pth")["model"][key], saved.model[key])
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_launcher_reaches_its_ranks(scenes, tmp_path, start):
     settings = ENDLESS | {"SOLVER.IMS_PER_BATCH": 4}
     job = start(train_arguments(scenes, tmp_path, settings, ["--num-gpus", "2"]))
@@ -121,6 +124,7 @@ def test_sigterm_to_the_launcher_reaches_its_ranks(scenes, tmp_path, start):
     assert Checkpoint.load(RunFolder(tmp_path).last_checkpoint()).devices == 2
 
 
+@pytest.mark.slow
 def test_one_run_to_a_folder_and_no_stale_lock(scenes, tmp_path, start, capsys):
     folder, settings = tmp_path / "run", ENDLESS | {"DATALOADER.NUM_WORKERS": 1}
     jobs = [start(train_arguments(scenes, folder, settings | {"SEED": seed})) for seed in (1, 2)]

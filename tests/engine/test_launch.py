@@ -24,6 +24,7 @@ def one_of_two_ranks(rank, store, refuses, errors):
     assert_ended(started)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("refuses", [False, True])
 def test_a_rank_leaves_no_thread_to_abort_its_exit(tmp_path, refuses):
     errors = mp.get_context("spawn").SimpleQueue()

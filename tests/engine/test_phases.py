@@ -63,6 +63,7 @@ def test_the_frozen_features_are_the_resnets_own(scenes, megabytes):
     assert frozen.computed == (2 if megabytes else 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 4, 6])
 def test_the_resnet_trains_only_after_the_switch_and_resuming_is_exact(scenes, tmp_path, stop):
     watcher = Watcher()

@@ -113,6 +113,7 @@ def test_accumulation_equals_the_larger_batch_with_fixed_statistics(scenes, monk
         assert_close(gradient, results[0][1], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("polygons", [True, False])
 def test_background_images_are_trained_on_with_crops_and_masks(scenes, tmp_path, polygons):
     def edit(labels):
@@ -147,6 +148,7 @@ def test_leaving_background_images_out_is_said(scenes, tmp_path, caplog):
     assert "3 training images have no objects" in caplog.text
 
 
+@pytest.mark.slow
 def test_old_classes_survive_a_new_one(trained, scenes, tmp_path):
     def edit(labels):  # It sorts first, so every old class gets another index.
         labels["categories"].append({"id": 9, "name": "added"})
@@ -202,6 +204,7 @@ def test_a_batchs_images_are_reshaped_alike_and_so_need_no_padding(scenes, tmp_p
     assert 48 <= min(map(min, seen)) <= 50 and 78 <= max(map(min, seen)) <= 80
 
 
+@pytest.mark.slow
 def test_early_stopping_ends_the_run_at_its_checkpoint(scenes, tmp_path):
     options = TINY | {"SOLVER.MAX_ITER": 50, "TEST.EVAL_PERIOD": 2, "SOLVER.PATIENCE": 2}
     options |= {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.999}  # So AP stays at 0.
@@ -214,6 +217,7 @@ def test_early_stopping_ends_the_run_at_its_checkpoint(scenes, tmp_path):
     assert folder.last_checkpoint() == folder.final and Checkpoint.load(folder.final).step == 6
 
 
+@pytest.mark.slow
 def test_a_run_has_a_picture_of_its_batch_and_tensorboards_curves(trained):
     width, height = Image.open(trained / "batch.jpg").size
     assert width / height == pytest.approx(4 / 2, rel=0.1)  # Eight squares, and the legend.

@@ -28,6 +28,7 @@ MODEL.RESNETS.OUT_FEATURES ['res9'], MODEL.TRANSFER.FILTER_NORM -1, MODEL.DEVICE
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", MISTAKES.strip().replace("\n", " ").split(", "))
 def test_a_mistake(scenes, tmp_path, capsys, mistake):
     key, value = mistake.split()

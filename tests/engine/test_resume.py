@@ -56,6 +56,7 @@ def assert_same_runs(folder):
     assert Checkpoint.load(folder / "parts/model_final.pth").hooks == {"Stop": {"count": 7}}
 
 
+@pytest.mark.slow
 def test_bit_for_bit_with_any_workers(scenes, tmp_path):
     options = {
         "DATALOADER.SAMPLER_TRAIN": "RepeatFactorTrainingSampler",
@@ -66,6 +67,7 @@ def test_bit_for_bit_with_any_workers(scenes, tmp_path):
     assert_same_runs(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precise", [True, False])
 def test_bit_for_bit_on_two_ranks(scenes, tmp_path, precise):
     options = RANDOM | {"SOLVER.IMS_PER_BATCH": 4, "TEST.PRECISE_BN.ENABLED": precise}
@@ -73,6 +75,7 @@ def test_bit_for_bit_on_two_ranks(scenes, tmp_path, precise):
     assert_same_runs(tmp_path)
 
 
+@pytest.mark.slow
 def test_checkpoints_leave_training_alone_and_the_saved_config_repeats_it(scenes, tmp_path):
     repadapter_d2.train(CONFIG, scenes, tmp_path / "a", RANDOM | {"SEED": -1})
     rarely = {"SOLVER.CHECKPOINT_PERIOD": 0, "TEST.EVAL_PERIOD": 0}
@@ -81,6 +84,7 @@ def test_checkpoints_leave_training_alone_and_the_saved_config_repeats_it(scenes
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_changed_recipe_does_not_apply_but_the_users_change_does(scenes, tmp_path, monkeypatch):
     packaged = shutil.copytree(ROOT / "configs", tmp_path / "configs")
     monkeypatch.setattr(config_loading, "PACKAGED_CONFIGS", packaged)
@@ -99,6 +103,7 @@ def test_a_changed_recipe_does_not_apply_but_the_users_change_does(scenes, tmp_p
     assert repadapter_d2.train(output=run, resume=True).summary["steps"] == 4
 
 
+@pytest.mark.slow
 def test_a_scaled_schedule_is_not_scaled_twice_and_more_epochs_lengthen_a_run(scenes, tmp_path):
     options = TINY | {"SOLVER.REFERENCE_WORLD_SIZE": 2, "SOLVER.IMS_PER_BATCH": 4}
     with pytest.raises(Interrupted):
@@ -108,6 +113,7 @@ def test_a_scaled_schedule_is_not_scaled_twice_and_more_epochs_lengthen_a_run(sc
     assert repadapter_d2.train(None, scenes, tmp_path, longer, resume=True).summary["steps"] == 9
 
 
+@pytest.mark.slow
 def test_a_resume_takes_any_epochs_and_deploys_the_size_that_it_validated(scenes, tmp_path):
     options = TINY | {"SOLVER.MAX_ITER": 1, "DATASETS.MAX_TRAIN_IMAGES": 2}
     repadapter_d2.train(CONFIG, scenes, tmp_path, options)

@@ -34,6 +34,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_what_a_run_leaves(trained):
     assert sorted(path.name for path in trained.iterdir()) == [
         *(
@@ -54,6 +55,7 @@ def test_what_a_run_leaves(trained):
     assert summary(trained)["scores"]["bbox"]["AP50"] > 3
 
 
+@pytest.mark.slow
 def test_format_3_of_a_checkpoint(trained):
     """Released files have these keys. A change here needs a new FORMAT and a migration."""
     content = load(trained / "model_final.pth")
@@ -71,6 +73,7 @@ def test_format_3_of_a_checkpoint(trained):
     assert (content["repadapter_run"]["format"], content["iteration"]) == (3, 99)
 
 
+@pytest.mark.slow
 def test_a_newer_format_is_refused(trained, tmp_path, capsys):
     content = load(trained / "model_final.pth")
     content["repadapter_run"]["format"] += 1
@@ -79,6 +82,7 @@ def test_a_newer_format_is_refused(trained, tmp_path, capsys):
     assert "upgrade" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_console_is_brief_and_does_not_advise_deploying_an_ap_of_0(scenes, tmp_path, capsys):
     assert main(train_arguments(scenes, tmp_path)) == 0
     lines = capsys.readouterr().out.splitlines()
@@ -89,6 +93,7 @@ def test_the_console_is_brief_and_does_not_advise_deploying_an_ap_of_0(scenes, t
     assert "RepAdapterConv2d" in (tmp_path / "log.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_folder_with_a_run_is_refused_untouched(scenes, trained, capsys):
     before = contents(trained)
     assert main(train_arguments(scenes, trained)) == 2
@@ -110,6 +115,7 @@ def moved(trained, tmp_path):
     return tmp_path / "run", ["train", "--config-file", str(tmp_path / "run/config.yaml")]
 
 
+@pytest.mark.slow
 def test_resuming_a_finished_run_says_so(moved, capsys):
     folder, command = moved
     before = contents(folder)
@@ -118,6 +124,7 @@ def test_resuming_a_finished_run_says_so(moved, capsys):
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_a_run_killed_after_its_last_checkpoint_is_completed(moved, trained):
     folder, command = moved
     (folder / "summary.json").unlink()
@@ -127,6 +134,7 @@ def test_a_run_killed_after_its_last_checkpoint_is_completed(moved, trained):
     assert (folder / "merged/model.pth").read_bytes() == (trained / "merged/model.pth").read_bytes()
 
 
+@pytest.mark.slow
 def test_resume_reports_a_new_recipe_and_scores_the_best_again(moved, trained, capsys):
     folder, command = moved
     best = Checkpoint.load(folder / "model_best.pth")
@@ -146,11 +154,13 @@ def test_resume_reports_a_new_recipe_and_scores_the_best_again(moved, trained, c
     )
 
 
+@pytest.mark.slow
 def test_resume_refuses_another_model(moved, capsys):
     assert main([*moved[1], "--resume", "MODEL.TRANSFER.METHOD", "lora"]) == 2
     assert "'rep_adapter' -> 'lora'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [None, "merged_best"])
 def test_eval_only_gives_the_runs_score(moved, trained, weights):
     folder, command = moved
@@ -170,6 +180,7 @@ def test_divergence_names_the_step_and_the_rate(scenes, tmp_path, capsys):
     assert not list(tmp_path.glob("*.pth"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint(moved, monkeypatch, capsys):
     folder, command = moved
 
@@ -185,6 +196,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(moved, monkeypatch, capsys):
     assert not list(folder.glob(".*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["merged", "model_final.pth"])
 def test_further_transfer_keeps_the_function_under_batch_statistics(trained, start):
     cfg = load_config(
@@ -199,6 +211,7 @@ def test_further_transfer_keeps_the_function_under_batch_statistics(trained, sta
         assert_close(model.train(mode).backbone(x)["p2"], merged.backbone(x)["p2"], 1e-3)
 
 
+@pytest.mark.slow
 def test_a_new_task_from_merged_keeps_the_classes_that_it_shares(scenes, trained, tmp_path, capsys):
     labels = json.loads((scenes / "train.json").read_text())
     for annotation in labels["annotations"]:
@@ -216,6 +229,7 @@ def test_a_new_task_from_merged_keeps_the_classes_that_it_shares(scenes, trained
     assert "FORMAT: RGB" in (tmp_path / "run/merged/config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_deep_snf_trains_and_predicts_but_does_not_merge(scenes, tmp_path, capsys):
     settings = {"MODEL.TRANSFER.METHOD": "snf", "MODEL.TRANSFER.SNF.LAYERS": 5}
     settings |= {"MODEL.TRANSFER.SNF.PENALTY": 0.01, "SOLVER.CHECKPOINT_PERIOD": 2}
@@ -228,6 +242,7 @@ def test_deep_snf_trains_and_predicts_but_does_not_merge(scenes, tmp_path, capsy
     assert not (run / "merged").exists()
 
 
+@pytest.mark.slow
 def test_c4_trains_and_merges(scenes, tmp_path):
     settings = {
         "MODEL.BACKBONE.NAME": "build_resnet_backbone",
@@ -244,6 +259,7 @@ def test_c4_trains_and_merges(scenes, tmp_path):
     assert summary(tmp_path)["merge_error"] < 1e-4
 
 
+@pytest.mark.slow
 def test_cityscapes_recipe_trains_scores_and_merges(tmp_path, monkeypatch):
     write_cityscapes(tmp_path / "datasets", train=4, val=2)
     monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path / "datasets"))
@@ -259,6 +275,7 @@ def test_cityscapes_recipe_trains_scores_and_merges(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["datasets", "run"]
 
 
+@pytest.mark.slow
 def test_ending_a_run_at_the_step_where_it_was_stopped(moved):
     folder, command = moved
     stopped = Checkpoint.load(folder / "model_0000074.pth")
@@ -276,11 +293,13 @@ def test_ending_a_run_at_the_step_where_it_was_stopped(moved):
     assert torch.equal(load(folder / "merged/model.pth")["model"][key], stopped.model[key])
 
 
+@pytest.mark.slow
 def test_eval_only_reports_other_anchors(moved, capsys):
     assert main([*moved[1], "--eval-only", "MODEL.ANCHOR_GENERATOR.SIZES", "[[20]]"]) == 0
     assert "MODEL.ANCHOR_GENERATOR.SIZES: " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_batch_counters_of_another_detectron2_do_not_matter(trained):
     checkpoint = Checkpoint.load(trained / "model_final.pth")
     checkpoint.model = {k: v for k, v in checkpoint.model.items() if "tracked" not in k}

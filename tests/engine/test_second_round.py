@@ -48,6 +48,7 @@ def plan(weights, data, options=None):
     return plan_new_run(read_user_config(None, settings, data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["merged", "merged_best", "model_final.pth", "model_best.pth"])
 def test_a_model_that_was_copied_out_of_its_run_knows_its_images(first_round, tmp_path, name):
     copy = shutil.copy if name.endswith(".pth") else shutil.copytree
@@ -67,6 +68,7 @@ def test_an_exported_model_knows_its_images_and_class_ids(first_round, tmp_path)
     assert "a_1" not in repr(load(exported / "model.pth")["repadapter"]), "it names no image"
 
 
+@pytest.mark.slow
 def test_evaluate_says_how_many_it_leaves_out_and_refuses_if_all(first_round, tmp_path, capsys):
     train = sorted(listed(first_round, "train"))
     command = ["evaluate", str(first_round), str(tmp_path / "data"), "--output"]
@@ -79,6 +81,7 @@ def test_evaluate_says_how_many_it_leaves_out_and_refuses_if_all(first_round, tm
     assert main([*command, str(tmp_path / "b"), "DATASETS.EVAL_SPLIT", "train"]) == 0
 
 
+@pytest.mark.slow
 def test_the_second_round_keeps_the_settings_unless_the_user_sets_them(first_round, tmp_path):
     data = write_photos(tmp_path / "data", prefix="b", side=128, train=range(30))
     cfg = plan(first_round, data).cfg
@@ -93,6 +96,7 @@ def test_the_second_round_keeps_the_settings_unless_the_user_sets_them(first_rou
     assert listed(first_round, "val") < numbers_in(*cfg.DATASETS.TEST)
 
 
+@pytest.mark.slow
 def test_a_box_detector_stays_one_on_data_with_masks(first_round, scenes):
     assert not plan(first_round, scenes).cfg.MODEL.MASK_ON
     assert plan(first_round, scenes, {"MODEL.MASK_ON": True}).cfg.MODEL.MASK_ON
@@ -151,6 +155,7 @@ def older_run(first_round, tmp_path):
     return tmp_path / "run", data
 
 
+@pytest.mark.slow
 def test_an_older_run_recovers_its_split_from_unchanged_data(older_run, first_round, tmp_path):
     (run, data), val = older_run, listed(first_round, "val")
     assert to_score(run) == (val, 0)

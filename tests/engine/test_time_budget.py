@@ -50,6 +50,7 @@ def weights(run):
     return load(run.path / "merged/model.pth")["model"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later", [6, 10, 20])
 def test_a_run_ends_in_time_and_its_config_repeats_it(scenes, tmp_path, monkeypatch, later):
     clock = Clock(later)
@@ -65,6 +66,7 @@ def test_a_run_ends_in_time_and_its_config_repeats_it(scenes, tmp_path, monkeypa
         torch.testing.assert_close(weights(run), weights(again), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_at_the_length_that_it_had_come_to(scenes, tmp_path, monkeypatch):
     with pytest.raises(Interrupted):
         paced(scenes, tmp_path / "a", monkeypatch, Clock(20, stop=17))
@@ -82,11 +84,13 @@ def paced_by_two_clocks(scenes, output):
     assert first == second and spent == pytest.approx(7 * 60, rel=0.1)
 
 
+@pytest.mark.slow
 def test_ranks_whose_clocks_differ_keep_to_the_first_ones(scenes, tmp_path):
     launch(functools.partial(paced_by_two_clocks, scenes, tmp_path), cuda=False, devices=2)
     assert load(tmp_path / "model_final.pth")["iteration"] < 35
 
 
+@pytest.mark.slow
 def test_another_runs_lengths_do_not_shape_a_new_length(scenes, tmp_path):
     clock, options = Clock(), TINY | {"SOLVER.LENGTHS": [[0, 9], [3, 5]]}
     repadapter_d2.train(CONFIG, scenes, tmp_path, options, hooks=[clock])

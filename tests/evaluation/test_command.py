@@ -19,6 +19,7 @@ from repadapter_d2.runs.load import read_model_file
 from ..support import CONFIG, TINY, load
 
 
+@pytest.mark.slow
 def test_pycocotools_gives_the_score_from_the_labels_own_file(trained, scenes, tmp_path):
     data = shutil.copytree(scenes, tmp_path / "data")
     labels = json.loads((data / "val.json").read_text()) | {"info": {}}
@@ -36,6 +37,7 @@ def test_pycocotools_gives_the_score_from_the_labels_own_file(trained, scenes, t
     assert repadapter_d2.Run(trained).threshold == scores["threshold"] != 0.5
 
 
+@pytest.mark.slow
 def test_a_folder_with_no_splits_is_scored_whole(trained, scenes, tmp_path, capsys):
     data = shutil.copytree(scenes, tmp_path / "data")
     (data / "train.json").unlink()
@@ -54,6 +56,7 @@ def test_a_folder_with_no_splits_is_scored_whole(trained, scenes, tmp_path, caps
     assert main(command) == 0 and re.search(r"\(images\) +6\n", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_the_best_model_is_merged_too_and_named_last(trained, scenes, tmp_path, capsys):
     class Spoil(HookBase):
         def after_step(self):
@@ -71,6 +74,7 @@ def test_the_best_model_is_merged_too_and_named_last(trained, scenes, tmp_path, 
         )
 
 
+@pytest.mark.slow
 def test_the_runs_own_data_keeps_its_holdout_after_a_move(scenes, tmp_path):
     data = shutil.copytree(scenes, tmp_path / "data")
     (data / "val.json").unlink()
@@ -88,6 +92,7 @@ def relabelled(scenes, folder, change):
     return data
 
 
+@pytest.mark.slow
 def test_a_mask_model_is_scored_on_boxes_and_an_unknown_class_is_left_out(
     trained, scenes, tmp_path, capsys
 ):
@@ -102,6 +107,7 @@ def test_a_mask_model_is_scored_on_boxes_and_an_unknown_class_is_left_out(
     assert scores == {"bbox": run.summary["scores"]["bbox"]} and "comet" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_on_images_with_no_objects_the_false_positives_are_counted(trained, scenes, tmp_path):
     run = repadapter_d2.Run(trained)
     data = relabelled(scenes, tmp_path / "data", lambda labels: labels["annotations"].clear())
@@ -109,6 +115,7 @@ def test_on_images_with_no_objects_the_false_positives_are_counted(trained, scen
     assert run.evaluate(data) == {"bbox": {"false_positives": count}} and count > 0
 
 
+@pytest.mark.slow
 def test_the_training_split_is_scored_only_on_request(trained, tmp_path):
     command = ["evaluate", str(trained), "--split", "train", "--output", str(tmp_path / "out")]
     assert main([*command, "--against", str(trained)]) == 2
@@ -116,6 +123,7 @@ def test_the_training_split_is_scored_only_on_request(trained, tmp_path):
     assert json.loads((tmp_path / "out/scores.json").read_text())["images"] == 24
 
 
+@pytest.mark.slow
 def test_the_other_model_may_number_its_classes_differently(trained, tmp_path):
     other = Checkpoint.load(trained / "model_best.pth")
     other.cfg = with_overrides(other.cfg, {"DATASETS.CLASSES": other.cfg.DATASETS.CLASSES[::-1]})
@@ -128,6 +136,7 @@ def test_the_other_model_may_number_its_classes_differently(trained, tmp_path):
     assert against["difference"] == pytest.approx(0, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_chosen_threshold_holds_for_the_run_and_its_later_exports(trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     repadapter_d2.Run(run).export(threshold=0.9, output=tmp_path / "elsewhere")
@@ -137,6 +146,7 @@ def test_a_chosen_threshold_holds_for_the_run_and_its_later_exports(trained, tmp
     assert repadapter_d2.Run(run).threshold == repadapter_d2.Run(later).threshold == 0.33
 
 
+@pytest.mark.slow
 def test_another_checkpoint_is_not_exported_over_the_best_model(trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     shutil.copy(run / "model_0000049.pth", run / "model_best.pth")

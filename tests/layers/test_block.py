@@ -194,5 +194,6 @@ def one_of_two_ranks(rank, store):
     assert_ended(started)
 
 
+@pytest.mark.slow
 def test_two_ranks_match_equation_4_on_the_joint_batch(tmp_path):
     mp.spawn(one_of_two_ranks, (tmp_path / "store",), nprocs=2)

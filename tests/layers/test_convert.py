@@ -40,6 +40,7 @@ def train_a_little(model, x, steps=3):
     return model.eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_round_trip(name):
     build, head, pairs = MODELS[name]
@@ -133,6 +134,7 @@ def test_adapting_twice_is_refused():
         adapt(adapt(nn.Linear(2, 2)))
 
 
+@pytest.mark.slow
 def test_imports_with_only_torch():
     blocked = ["detectron2", "fvcore", "torchvision", "PIL", "yaml", "matplotlib", "safetensors"]
     script = f"""

@@ -18,6 +18,7 @@ GROUP_NORM_HEADS = {
 }
 
 
+@pytest.mark.slow
 def test_a_whole_step_in_bfloat16_is_near_float32(trained, monkeypatch):
     model, cfg = Checkpoint.load(trained / "model_final.pth").detector()
     cfg.MODEL.TRANSFER.REP_ADAPTER.FUSE = True

@@ -90,6 +90,7 @@ def launches(norm, settings=None):
     return counter.count
 
 
+@pytest.mark.slow
 def test_a_gpu_is_sent_few_operators():
     assert launches("BN") <= launches("BN", {OPTIONS + "FUSE": False})
     assert launches("FrozenBN") <= 1.5 * launches("FrozenBN", {"MODEL.TRANSFER.METHOD": "finetune"})

@@ -25,6 +25,7 @@ def photos(scenes, tmp_path):
     return tmp_path / "photos"
 
 
+@pytest.mark.slow
 def test_the_tables_hold_the_detections_at_the_threshold(trained, scenes, photos, tmp_path):
     Image.new("RGB", (64, 64)).save(photos / "z_blank.png")
     assert predict(trained, [photos], tmp_path / "out", "--threshold", "0.1") == 0
@@ -48,6 +49,7 @@ def test_the_tables_hold_the_detections_at_the_threshold(trained, scenes, photos
     assert len(labels.loadRes(everything).anns) == len(everything)
 
 
+@pytest.mark.slow
 def test_bad_files_are_listed_and_the_rest_is_finished(trained, photos, tmp_path, capsys):
     (photos / "broken.jpg").write_bytes(b"not an image")
     (photos / "notes.txt").write_text("not an image either")
@@ -62,6 +64,7 @@ def test_bad_files_are_listed_and_the_rest_is_finished(trained, photos, tmp_path
     assert len(table(tmp_path / "out/counts.csv")) == 8
 
 
+@pytest.mark.slow
 def test_hidden_folders_and_our_own_output_are_not_read(trained, photos, tmp_path):
     shutil.copytree(photos, photos / ".ipynb_checkpoints")
     assert predict(trained, [photos], photos / "first", "--labels", "yolo") == 0
@@ -71,6 +74,7 @@ def test_hidden_folders_and_our_own_output_are_not_read(trained, photos, tmp_pat
     assert predict(trained, [tmp_path / "second"], photos) == 2
 
 
+@pytest.mark.slow
 def test_no_file_name_loses_or_replaces_a_result(trained, scenes, tmp_path):
     names = [os.fsdecode(b"caf\xe9.png"), "é" * 125 + ".png", "é" * 124 + "x.png", "a.jfif"]
     names += ["a.png", "deep/a.png", "dataset/images/a.png", "$x_1$.PNG"]
@@ -85,6 +89,7 @@ def test_no_file_name_loses_or_replaces_a_result(trained, scenes, tmp_path):
     assert len(list((tmp_path / "out/dataset/labels").iterdir())) == len(names)
 
 
+@pytest.mark.slow
 def test_a_name_that_looks_like_a_formula_stays_text(trained, scenes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = ["=1+1.png", "+螺.png", "@Жук.png"]
@@ -96,6 +101,7 @@ def test_a_name_that_looks_like_a_formula_stays_text(trained, scenes, tmp_path, 
         assert {row["file"] for row in table(Path("out", file))} == {f"'{x}" for x in names}
 
 
+@pytest.mark.slow
 def test_a_stopped_job_keeps_its_results_and_resumes(trained, photos, tmp_path, monkeypatch):
     assert predict(trained, [photos], tmp_path / "whole", "--labels", "coco") == 0
     process, seen = Job._process_image, []
@@ -122,6 +128,7 @@ def test_a_stopped_job_keeps_its_results_and_resumes(trained, photos, tmp_path, 
         assert (output / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_it_with_that_cause(trained, photos, tmp_path, monkeypatch, capsys):
     replace = os.replace
 

@@ -14,6 +14,7 @@ from ..support import tiny_config, train
 from .support import predict, table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["coco", "yolo", "labelme"])
 def test_labels_pass_the_check_and_hold_the_detections(trained, scenes, tmp_path, kind):
     images = sorted(scenes.glob("images/val_*"))
@@ -25,6 +26,7 @@ def test_labels_pass_the_check_and_hold_the_detections(trained, scenes, tmp_path
     assert sum(report.images.values()) == 6 and not list(tmp_path.glob("*.png"))
 
 
+@pytest.mark.slow
 def test_labels_keep_the_ids_order_and_spelling_of_the_training_labels(scenes, tmp_path):
     names = ["Zebra Crossing", "never_used", "=apple"]
     data = tmp_path / "data"

@@ -45,6 +45,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_each_frame_keeps_its_detections_and_its_time(trained, frames, tmp_path):
     times = [0, 0.2, 0.24, 1, 3, 3.04]
     clip = write_video(tmp_path / "clip.mkv", frames, milliseconds=[int(1000 * x) for x in times])
@@ -77,6 +78,7 @@ def test_wide_pixels_become_square(frames, tmp_path):
     assert read_frames(clip)[0].shape == (48, 128, 3)
 
 
+@pytest.mark.slow
 def test_camera_files_are_read(trained, frames, tmp_path):
     clip = write_video(tmp_path / "a.ts", frames, "mpeg2video", "yuv420p")
     (tmp_path / "b.MTS").write_bytes(clip.read_bytes())
@@ -84,6 +86,7 @@ def test_camera_files_are_read(trained, frames, tmp_path):
     assert len(lines(tmp_path / "out/a.jsonl")) == len(lines(tmp_path / "out/b.jsonl")) == 6
 
 
+@pytest.mark.slow
 def test_a_damaged_packet_costs_only_its_frame(trained, frames, tmp_path, capsys):
     clip = write_video(tmp_path / "clip.mp4", frames * 3, "libx264", "yuv420p")
     with av.open(str(clip)) as file:
@@ -95,6 +98,7 @@ def test_a_damaged_packet_costs_only_its_frame(trained, frames, tmp_path, capsys
     assert len(lines(tmp_path / "out/clip.jsonl")) == 17 and "damaged" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_16_bit_video_uses_the_runs_pixel_range(scenes, frames, tmp_path):
     settings = {"INPUT.PIXEL_RANGE": (7200, 8220), "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0}
     train(tiny_config(scenes, tmp_path / "run", settings))
@@ -107,6 +111,7 @@ def test_16_bit_video_uses_the_runs_pixel_range(scenes, frames, tmp_path):
     assert [(each["bbox"], each["score"]) for each in line["detections"]] == expected and expected
 
 
+@pytest.mark.slow
 def test_every_nth_frame_is_prelabelled(trained, frames, tmp_path):
     clip = write_video(tmp_path / "clip.mkv", frames)
     flags = ["--every", "2", "--labels", "yolo", "--threshold", "0.1"]

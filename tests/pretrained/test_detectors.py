@@ -28,6 +28,7 @@ def differing(source, target):
     return [key for key, tensor in target.state_dict().items() if not tensor.equal(before[key])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [{}, C4, {"MODEL.RESNETS.NORM": "FrozenBN"}])
 def test_same_detector_loads_whole(overrides):
     source = narrow_detector(overrides)

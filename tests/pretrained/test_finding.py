@@ -89,6 +89,7 @@ def test_partial_trunk_is_refused(dropped, cause, state):
         check_backbone(weights, config(18))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("found", "configured"), [(18, 34), (18, 50), (50, 18), (50, 101)])
 def test_another_depth_is_refused(found, configured, timm_resnet):
     with pytest.raises(UserError, match=f"holds ResNet-{found}.*DEPTH {configured}"):

@@ -49,6 +49,7 @@ def worst_error(path, cfg, photo, expected):
     return max(relative_error(actual[s], e) for s, e in zip(STAGES, expected, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("depth", [18, 50])
 def test_layout_gives_timms_features(
@@ -63,6 +64,7 @@ def test_layout_gives_timms_features(
     assert error < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "depth"),
     [

@@ -60,6 +60,7 @@ def worst_error(actual, expected):
     return max(relative_error(actual[name], expected[name]) for name in expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("depth", "filter_norm"), [(18, 0), (18, 1), (50, 0), (50, 1)])
 def test_start_from_merged_weights_keeps_the_function_in_both_modes(
     depth, filter_norm, timm_resnet, images, record_property
@@ -167,6 +168,7 @@ def calibrate_on_rank(rank, folder):
     torch.save(conv.state_dict(), folder / f"{rank}.pth")
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_on_the_statistics_of_all_images(tmp_path):
     torch.multiprocessing.spawn(calibrate_on_rank, (tmp_path,), nprocs=2)
     first, second = (torch.load(tmp_path / f"{rank}.pth") for rank in range(2))
@@ -176,6 +178,7 @@ def test_two_ranks_agree_on_the_statistics_of_all_images(tmp_path):
     assert_statistics_of(conv, batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("depth", "norm"), [(18, "FrozenBN"), (18, "BN"), (50, "BN")])
 def test_rescaling_real_filters_keeps_the_function(
     depth, norm, timm_resnet, images, record_property

@@ -25,6 +25,7 @@ def first_command(scenes, folder):
     return ["train", "--config-file", CONFIG, "--data", str(scenes), *typed]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["", "merged", "model_0000001.pth"])
 def test_it_predicts(old, scenes, source):
     folder, model = old
@@ -36,6 +37,7 @@ def test_it_predicts(old, scenes, source):
     torch.testing.assert_close(predictor(path).scores[:5], expected.scores[:5], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_it_exports(old, tmp_path):
     folder, _ = old
     again = load(export_model(folder, output=tmp_path / "again") / "model.pth")
@@ -45,6 +47,7 @@ def test_it_exports(old, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["model_0000001.pth", "merged"])
 def test_it_is_scored_by_the_command_that_began_it(old, scenes, weights, capsys):
     folder, _ = old
@@ -53,6 +56,7 @@ def test_it_is_scored_by_the_command_that_began_it(old, scenes, weights, capsys)
     assert "mask AP" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["the first command", "its config"])
 def test_it_resumes(old, scenes, by, capsys):
     folder, model = old
