@@ -20,6 +20,7 @@ from repadapter_d2.utils.errors import Interrupted, UserError
 from ..support import CONFIG, TINY, load
 
 OPTIONS = TINY | {"SOLVER.MAX_ITER": 0, "MODEL.MASK_ON": False}
+OPTIONS |= {"SOLVER.CHECKPOINT_PERIOD": 20, "TEST.EVAL_PERIOD": 0}
 
 
 class Clock(HookBase):
