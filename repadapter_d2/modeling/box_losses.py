@@ -5,18 +5,10 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances
+from detectron2.structures.boxes import matched_pairwise_iou
 from fvcore.nn import giou_loss
 from torch import Tensor
-from torchvision.ops import box_area
-
-
-def paired_iou(first: Tensor, second: Tensor) -> Tensor:
-    """Return the IoU of each of the (N, 4) boxes with the one in the same row of `second`."""
-    sides = torch.min(first[:, 2:], second[:, 2:]) - torch.max(first[:, :2], second[:, :2])
-    width, height = sides.clamp(min=0).unbind(1)
-    intersection = width * height
-    return intersection / (box_area(first) + box_area(second) - intersection)
 
 
 class QualityOutputLayers(FastRCNNOutputLayers):
@@ -47,7 +39,8 @@ class QualityOutputLayers(FastRCNNOutputLayers):
             )
         if self.iou_target:
             targets = torch.zeros_like(scores)
-            targets[positives, classes[positives]] = paired_iou(refined.detach(), gt_boxes)
+            ious = matched_pairwise_iou(Boxes(refined.detach()), Boxes(gt_boxes))
+            targets[positives, classes[positives]] = ious
             targets[:, -1] = 1 - targets.sum(1)
             losses["loss_cls"] = F.cross_entropy(scores, targets)
         return losses

@@ -6,11 +6,10 @@ from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances
+from detectron2.structures.boxes import matched_pairwise_iou
 from fvcore.nn import giou_loss
 from torch import Tensor
 from torchvision.ops import distance_box_iou_loss
-
-from .box_losses import paired_iou
 
 #: On each level, an object chooses among the anchors of this many locations around its centre.
 NEAREST_LOCATIONS = 9
@@ -83,7 +82,8 @@ class QualityRPN(RPN):
             scores.detach().index_fill(0, positives, -torch.inf).topk(max(hardest, 0)).indices
         )
         scores = scores[torch.cat([positives, negatives])]
-        targets = F.pad(paired_iou(boxes.detach(), gt_boxes), (0, len(negatives)))
+        ious = matched_pairwise_iou(Boxes(boxes.detach()), Boxes(gt_boxes))
+        targets = F.pad(ious, (0, len(negatives)))
         # The quality focal loss of Li et al. (2020).
         errors = F.binary_cross_entropy_with_logits(scores, targets, reduction="none")
         sums = {

@@ -147,7 +147,7 @@ def choose_stages(rules: Rules, weights: Weights | None) -> None:
         return
     cascade: dict[str, Any] = {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads"}
     if on_cpu:
-        # Each ROI goes through every stage, so take half as many, with as many positives.
+        # Each ROI goes through every stage, so take few, of which half may be positives.
         cascade["MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE"] = 64
         cascade["MODEL.ROI_HEADS.POSITIVE_FRACTION"] = 0.5
     rules.set_defaults(cascade, "Stages", f"a cascade of box heads, {reason}")

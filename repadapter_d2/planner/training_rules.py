@@ -73,6 +73,10 @@ def expected_steps(rules: Rules, images: int, budget: TimeBudget | None) -> floa
     return solver.MAX_ITER or max(solver.MIN_ITER, solver.EPOCHS * images / solver.IMS_PER_BATCH)
 
 
+def expected_epochs(rules: Rules, images: int, budget: TimeBudget | None) -> float:
+    return expected_steps(rules, images, budget) * rules.cfg.SOLVER.IMS_PER_BATCH / images
+
+
 def choose_phases(rules: Rules, images: int, budget: TimeBudget | None) -> None:
     """After a frozen start, let Rep-Adapter train the ResNet if enough steps are left for that."""
     cfg = rules.cfg
@@ -92,7 +96,7 @@ def choose_phases(rules: Rules, images: int, budget: TimeBudget | None) -> None:
 def drop_flips_if_short(rules: Rules, images: int, budget: TimeBudget | None) -> None:
     """Turn flips and rotations off in a short frozen run, where each needs features of its own."""
     cfg = rules.cfg
-    epochs = expected_steps(rules, images, budget) * cfg.SOLVER.IMS_PER_BATCH / images
+    epochs = expected_epochs(rules, images, budget)
     # In the first epoch no image recurs, so flips cost nothing.
     if budget and cfg.SOLVER.FEATURE_CACHE_MB and 1 < epochs < AUGMENTATION_EPOCHS:
         rules.reasons.pop("Rotation", None)
@@ -105,7 +109,7 @@ def choose_jitter(rules: Rules, images: int, budget: TimeBudget | None) -> None:
     cfg = rules.cfg
     if cfg.MODEL.TRANSFER.METHOD == "frozen" and cfg.SOLVER.FEATURE_CACHE_MB:
         return
-    epochs = expected_steps(rules, images, budget) * cfg.SOLVER.IMS_PER_BATCH / images
+    epochs = expected_epochs(rules, images, budget)
     strength = JITTER if epochs >= AUGMENTATION_EPOCHS else 0.0
     rules.set_defaults(
         {"INPUT.SCALE_JITTER": strength, "INPUT.COLOR_JITTER": strength},
