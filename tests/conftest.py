@@ -1,7 +1,11 @@
+import random
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from repadapter_d2.engine import training
+from repadapter_d2.planner import plan
 from repadapter_d2.utils.scenes import write_scenes
 
 from .support import tiny_config, train
@@ -33,8 +37,10 @@ def no_curves(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(monkeypatch):
+    """Also the seeds that the planner draws for runs with none, so that a test always repeats."""
     torch.manual_seed(0)
+    monkeypatch.setattr(plan, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
 
 
 @pytest.fixture(scope="session")

@@ -58,7 +58,9 @@ def test_the_second_run_starts_with_the_same_detections(scenes, tmp_path, archit
     else:
         trainer.checkpoint(1, calibrate=False).save(tmp_path / source)
 
+    # The limit is no part of the model, but it decides how many detections are compared.
     options = {"MODEL.WEIGHTS": tmp_path / source, "SOLVER.MAX_ITER": 1}
+    options["TEST.DETECTIONS_PER_IMAGE"] = trainer.cfg.TEST.DETECTIONS_PER_IMAGE
     plan = plan_new_run(read_user_config(None, options, scenes))
     model = build_starting_model(plan, Batches(plan.cfg)).eval()
     assert plan.cfg.MODEL.ROI_MASK_HEAD.NORM == trainer.cfg.MODEL.ROI_MASK_HEAD.NORM
