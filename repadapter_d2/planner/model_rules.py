@@ -4,11 +4,11 @@ from typing import Any
 
 from detectron2.utils import comm
 
-from ..config.dependent_keys import follow_length
+from ..config.dependent_keys import SIZE_KEYS, follow_length
 from ..config.load import load_config
 from ..pretrained.weights import Weights, depth
 from .rules import Rules
-from .size_rules import MAX_IMAGE_SIZE
+from .size_rules import MAX_IMAGE_SIZE, MIN_COARSE_IMAGE_SIZE
 from .statistics import DatasetStatistics
 
 MASK_CONFIG = "custom/mask_rcnn_R_18_FPN.yaml"
@@ -35,6 +35,15 @@ ARCHITECTURE_PREFIXES = (
 RESNET_SHAPE = ("MODEL.RESNETS.DEPTH", "MODEL.RESNETS.RES2_OUT_CHANNELS")
 #: The light heads start at a stride of 8, so small objects must be at least this many pixels wide.
 LIGHT_HEADS_OBJECT_SIZE = 24
+#: Small objects that are this wide even at the smallest image size need no stride under 16.
+LARGE_OBJECT_SIZE = 32
+LEVELS_FOR_LARGE_OBJECTS = {
+    "MODEL.RESNETS.OUT_FEATURES": ["res4", "res5"],
+    "MODEL.FPN.IN_FEATURES": ["res4", "res5"],
+    "MODEL.RPN.IN_FEATURES": ["p4", "p5"],
+    "MODEL.ROI_HEADS.IN_FEATURES": ["p4"],
+}
+CPU_PRECISE_BN_BATCHES = 16
 
 
 def may_choose_masks(rules: Rules) -> bool:
@@ -66,6 +75,18 @@ def suits_light_heads(rules: Rules, data: DatasetStatistics) -> bool:
     return data.small_object * min(data.short_side, MAX_IMAGE_SIZE) >= LIGHT_HEADS_OBJECT_SIZE
 
 
+def choose_light_heads(rules: Rules, data: DatasetStatistics) -> None:
+    """Use the light heads, on only those levels that the objects need."""
+    prefixes = (*LEVEL_KEYS, "MODEL.FPN.", "MODEL.RPN.", "MODEL.ROI_BOX_HEAD.")
+    rules.copy_keys(load_config(LIGHT_HEADS_CONFIG), prefixes)
+    small_object = data.small_object * min(data.short_side, MIN_COARSE_IMAGE_SIZE)
+    # Masks need the finer level's detail, and a smaller image size would shrink the objects.
+    may_drop_level = not rules.cfg.MODEL.MASK_ON and not rules.user_sets(*SIZE_KEYS)
+    if may_drop_level and small_object >= LARGE_OBJECT_SIZE:
+        reason = "p4 and p5, as the objects are large"
+        rules.set_defaults(LEVELS_FOR_LARGE_OBJECTS, "Levels", reason)
+
+
 def choose_model(rules: Rules, data: DatasetStatistics, minutes: float | None) -> None:
     """Choose the starting weights and the recipe, for the device and the size of the objects."""
     cfg = rules.cfg
@@ -76,6 +97,8 @@ def choose_model(rules: Rules, data: DatasetStatistics, minutes: float | None) -
         if cfg.MODEL.WEIGHTS:  # Only pretrained layers are worth freezing.
             prefixes.append("MODEL.BACKBONE.FREEZE_AT")
         rules.copy_keys(load_config(CPU_CONFIG), tuple(prefixes))
+        if not rules.user_sets("MODEL.RESNETS.NORM"):  # Only the FPN has statistics to estimate.
+            rules.set_defaults({"TEST.PRECISE_BN.NUM_ITER": CPU_PRECISE_BN_BATCHES})
         rules.reasons["Model"] = "ResNet-18 with narrow heads, which a CPU trains in time"
         if suits_light_heads(rules, data) and not rules.user_sets("MODEL.WEIGHTS", *RESNET_SHAPE):
             cfg.MODEL.WEIGHTS = load_config(LIGHT_HEADS_CONFIG).MODEL.WEIGHTS
@@ -115,8 +138,7 @@ def follow_weights(
         rules.copy_keys(load_config(recipe), ("SOLVER.BASE_LR", "SOLVER.BACKBONE_LR_FACTOR"))
     elif layers >= 50 and suits_light_heads(rules, data):
         heads = " with new, light heads"
-        prefixes = (*LEVEL_KEYS, "MODEL.FPN.", "MODEL.RPN.", "MODEL.ROI_BOX_HEAD.")
-        rules.copy_keys(load_config(LIGHT_HEADS_CONFIG), prefixes)
+        choose_light_heads(rules, data)
     if not from_earlier_run:
         width = 64 if layers < 50 else 256
         rules.set_defaults(

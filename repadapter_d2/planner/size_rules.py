@@ -21,8 +21,8 @@ MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 128, 800
 LARGE_IMAGE_SIDE, TILED_FRACTION = 1000, 0.1
 #: A large image that is longer than this many times its width is a panorama, which gets tiles.
 MAX_ELONGATION = 3
-#: Larger for heads without the finest level, p2.
-COARSE_OBJECT_SIZE = 48
+#: Heads without the finest level, p2, want larger objects, and never the smallest images.
+COARSE_OBJECT_SIZE, MIN_COARSE_IMAGE_SIZE = 48, 192
 #: A larger image size helps only with more training: this many images for each pixel of its side.
 IMAGES_PER_PIXEL = 10
 
@@ -95,7 +95,12 @@ def useful_sizes(rules: Rules, data: DatasetStatistics) -> tuple[int, int]:
     else:
         good_object_size, max_enlargement = GOOD_OBJECT_SIZE, 1.5
     upper = max(MIN_IMAGE_SIZE, min(MAX_IMAGE_SIZE, max_enlargement * data.short_side))
-    lower = MIN_IMAGE_SIZE if cfg.MODEL.DEVICE == "cpu" else min(480, upper)
+    if cfg.MODEL.DEVICE != "cpu":
+        lower = min(480, upper)
+    elif lacks_finest_level(cfg):
+        lower = min(MIN_COARSE_IMAGE_SIZE, upper)
+    else:
+        lower = MIN_IMAGE_SIZE
 
     def size_for(object_size: int) -> int:
         return 32 * round(np.clip(object_size / data.small_object, lower, upper) / 32)
@@ -131,7 +136,9 @@ def set_anchors(rules: Rules, data: DatasetStatistics, size: int) -> None:
     head = model.RETINANET if model.META_ARCHITECTURE == "RetinaNet" else model.RPN
     levels, small_object = len(head.IN_FEATURES), data.small_object * size
     if lacks_finest_level(rules.cfg):
-        smallest, large_object = np.clip(small_object, 16, 48), data.object_size(0.9) * size
+        # Two anchor sizes that are far apart would leave most objects between them.
+        quantile = 0.9 if levels > 2 else 0.75
+        smallest, large_object = np.clip(small_object, 16, 48), data.object_size(quantile) * size
     else:
         smallest, large_object = np.clip(small_object / 2, 12, 32), data.object_size(0.98) * size
     largest = max(2 ** (levels - 1) * smallest, large_object)

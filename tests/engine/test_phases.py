@@ -111,7 +111,6 @@ def plan(resnet_50, tmp_path, monkeypatch):
     """Plans at 0.2 s a step and 0.2 s for an image's features."""
     fetched = []
     monkeypatch.setattr(model_loading, "fetch", lambda name: fetched.append(name) or resnet_50)
-    data = write_set(tmp_path, (128, 128), images=4)
     preprocessing = {
         "INPUT.FORMAT": "RGB",
         "MODEL.PIXEL_MEAN": [0.0] * 3,
@@ -119,7 +118,8 @@ def plan(resnet_50, tmp_path, monkeypatch):
         "MODEL.RESNETS.STRIDE_IN_1X1": False,
     }
 
-    def plan(minutes, options=None):
+    def plan(minutes, options=None, side=128, box=28, outline=None):
+        data = write_set(tmp_path, (side, side), (box, box), outline=outline)
         user = read_user_config(None, preprocessing | (options or {}), data, minutes)
         cfg = plan_new_run(user, lambda _: Timings(0.2, 0.01, 0.1, 0.2, 1000)).cfg
         assert fetched[-1] == "hf://facebook/detr-resnet-50"
@@ -134,6 +134,29 @@ def test_large_objects_get_light_heads_on_a_frozen_resnet_50(plan):
     assert (model.RESNETS.DEPTH, model.TRANSFER.METHOD) == (50, "frozen")
     assert model.RPN.IN_FEATURES == ["p3", "p4", "p5"] and len(model.ANCHOR_GENERATOR.SIZES) == 3
     assert cfg.INPUT.SCALE_JITTER == 0 and 100 < cfg.SOLVER.MAX_ITER * 0.2 < 120
+
+
+@pytest.mark.parametrize(
+    "box, options, levels",
+    [
+        (63, {}, ["p3", "p4", "p5"]),  # 31.5 px at 192 px
+        (65, {}, ["p4", "p5"]),
+        (65, {"INPUT.MIN_SIZE_TEST": 96}, ["p3", "p4", "p5"]),
+        (65, {"MODEL.MASK_ON": True}, ["p3", "p4", "p5"]),
+    ],
+)
+def test_p3_is_built_only_if_the_objects_need_it(plan, box, options, levels):
+    model = plan(
+        2, options, side=384, box=box, outline=3 if "MODEL.MASK_ON" in options else 0
+    ).MODEL
+    assert levels == model.RPN.IN_FEATURES
+    assert len(model.ANCHOR_GENERATOR.SIZES) == len(model.FPN.IN_FEATURES) == len(levels)
+    assert levels[:-1] == model.ROI_HEADS.IN_FEATURES
+
+
+@pytest.mark.parametrize("side, size", [(384, 192), (160, 160)])
+def test_light_heads_get_192_px_however_short_the_time_but_never_enlarge(plan, side, size):
+    assert size == plan(0.1, side=side, box=100).INPUT.MIN_SIZE_TEST
 
 
 def test_a_long_run_adapts_after_the_frozen_phase(plan):
