@@ -38,10 +38,10 @@ def far_from_its_start(build, settings):
     return model, cfg
 
 
-def save_ours(model, cfg, path):
+def save_ours(model, cfg, path, resnet=None):
     solver = {"optimizer": {}, "scheduler": {}, "scaler": {}}
     facts = {"step": 1, "calibrated": True, "devices": 1, "pretrained_scales": {}, "seconds": 0}
-    Checkpoint(model=model.state_dict(), cfg=cfg, solver=solver, **facts).save(path)
+    Checkpoint(model=model.state_dict(), cfg=cfg, solver=solver, **facts).save(path, resnet)
 
 
 def assert_stock_computes_the_same(model, cfg, path):
@@ -64,6 +64,10 @@ def test_our_checkpoint_is_a_stock_model_and_keeps_the_training_state(variant, t
     assert torch.equal(random_state, torch.get_rng_state())
     stock = assert_stock_computes_the_same(model, cfg, tmp_path / "model.pth")
     stock.load_state_dict(load(tmp_path / "model.pth")["model"], strict=True)
+    # A trainer passes its ResNet, which must give the same file and stay as it is.
+    save_ours(model, cfg, tmp_path / "fast.pth", model.backbone.bottom_up)
+    slow, fast = (load(tmp_path / name)["model"] for name in ("model.pth", "fast.pth"))
+    torch.testing.assert_close(fast, slow, rtol=0, atol=0)
     reopened = Checkpoint.load(tmp_path / "model.pth").model
     torch.testing.assert_close(reopened, dict(model.state_dict()), rtol=0, atol=0)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from detectron2.evaluation import inference_context
+from detectron2.modeling import ResNet
 from detectron2.utils import comm
 
 from ..config.nodes import with_overrides
@@ -83,7 +84,7 @@ class Checkpointer:
             checkpoint = dataclasses.replace(checkpoint, threshold=self.last.threshold)
             is_best = self.is_new_best(self.last)
             if is_best:
-                self.save_best(checkpoint, self.last)
+                self.save_best(checkpoint, self.last, trainer.solver.resnet)
             if step < trainer.max_iter and self.has_stopped_improving(step):
                 trainer.max_iter = step
             self.save(checkpoint)  # Now with its threshold.
@@ -131,15 +132,18 @@ class Checkpointer:
         self.exporter.export(checkpoint, as_last=False, as_best=True)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Save a checkpoint as the run's last."""
+        """Save a checkpoint of the trainer's model, as it is now, as the run's last."""
         if comm.is_main_process():
             checkpoint = dataclasses.replace(checkpoint, split=self.split)
-            self.folder.add(checkpoint, final=checkpoint.step == self.trainer.max_iter)
+            is_final = checkpoint.step == self.trainer.max_iter
+            self.folder.add(checkpoint, is_final, self.trainer.solver.resnet)
 
-    def save_best(self, checkpoint: Checkpoint, validation: Validation) -> None:
+    def save_best(
+        self, checkpoint: Checkpoint, validation: Validation, resnet: ResNet | None = None
+    ) -> None:
         self.best = validation
         if comm.is_main_process():
-            dataclasses.replace(checkpoint, score=validation.ap).save(self.folder.best)
+            dataclasses.replace(checkpoint, score=validation.ap).save(self.folder.best, resnet)
 
     def validate(self, model: Any, step: int, show_classes: bool) -> Validation:
         """Score `model` on the validation sets."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from detectron2.modeling import ResNet
 from torch import Tensor
 
 from ..config.defaults import stored_config
@@ -55,11 +56,11 @@ class Checkpoint(TrainedModel):
     #: The `state_dict` of each hook that has one.
     hooks: dict[str, Any] = field(default_factory=dict)
 
-    def save(self, path: Path) -> None:
-        """Write the checkpoint atomically."""
+    def save(self, path: Path, resnet: ResNet | None = None) -> None:
+        """Write the checkpoint atomically. That is faster given a `resnet` with its weights."""
         training_state = on_cpu(self.model)
         try:
-            stock_state = merge_state_dict(training_state, self.cfg)
+            stock_state = merge_state_dict(training_state, self.cfg, resnet)
         except CannotMerge:
             stock_state = None  # Stock Detectron2 fails on this, and so runs no wrong model.
         run = {"format": FORMAT, "config": as_builtins(self.cfg), "model": training_state}

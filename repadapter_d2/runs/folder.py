@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from detectron2.modeling import ResNet
+
 from ..utils.errors import UserError
 from ..utils.files import write_atomically
 from .checkpoint import Checkpoint
@@ -78,14 +80,16 @@ class RunFolder:
             return None
         return max(self._periodic_checkpoints(), default=None)
 
-    def add(self, checkpoint: Checkpoint, final: bool = False) -> Path:
+    def add(
+        self, checkpoint: Checkpoint, final: bool = False, resnet: ResNet | None = None
+    ) -> Path:
         """Save a checkpoint as the last one, and then delete those beyond KEEP_CHECKPOINTS."""
         solver = checkpoint.cfg.SOLVER
         if final or checkpoint.step == solver.MAX_ITER:
             path = self.final
         else:
             path = self.path / f"model_{checkpoint.step - 1:07d}.pth"
-        checkpoint.save(path)
+        checkpoint.save(path, resnet)
         write_atomically(self._last_checkpoint_file, path.name)
         if solver.KEEP_CHECKPOINTS > 0:
             oldest_first = sorted(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode, get_cfg
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import build_resnet_backbone
+from detectron2.modeling import ResNet, build_resnet_backbone
 from torch import Tensor
 
 from ..config.defaults import default_values
@@ -45,10 +45,15 @@ def merged_state(model: Any, cfg: CfgNode) -> dict[str, Tensor]:
     return state
 
 
-def merge_state_dict(state: dict[str, Tensor], cfg: CfgNode) -> dict[str, Tensor]:
+def merge_state_dict(
+    state: dict[str, Tensor], cfg: CfgNode, resnet: ResNet | None = None
+) -> dict[str, Tensor]:
     """Return the stock model's state dict for a trained one's, without building the detector.
 
     Tensors that the merge leaves as they are stay the same objects, so a file holds them once.
+
+    Args:
+        resnet: one that holds the weights of `state` already, which saves building it.
     """
     first_key = "stem.conv1.weight"
     prefix = next(key for key in state if key.endswith(first_key)).removesuffix(first_key)
@@ -56,11 +61,12 @@ def merge_state_dict(state: dict[str, Tensor], cfg: CfgNode) -> dict[str, Tensor
         key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)
     }
     method = build_method(cfg)
-    with torch.device("meta"):  # Takes no memory and draws no random numbers.
-        resnet = build_resnet_backbone(cfg, ShapeSpec(channels=len(cfg.MODEL.PIXEL_MEAN)))
-        method.adapt(resnet)
-    # Not strict, since only some versions of Detectron2 count a FrozenBN's batches.
-    resnet.load_state_dict(resnet_state, strict=False, assign=True)
+    if resnet is None:
+        with torch.device("meta"):  # Takes no memory and draws no random numbers.
+            resnet = build_resnet_backbone(cfg, ShapeSpec(channels=len(cfg.MODEL.PIXEL_MEAN)))
+            method.adapt(resnet)
+        # Not strict, since only some versions of Detectron2 count a FrozenBN's batches.
+        resnet.load_state_dict(resnet_state, strict=False, assign=True)
 
     stock_state = {
         key: value
