@@ -27,7 +27,7 @@ from .export.formats import export_model
 from .modeling.detector import build_detector
 from .planner.eval_setup import EvalSetup, plan_evaluation
 from .planner.plan import plan_new_run, plan_resumed_run
-from .planner.resume import checkpoint_to_resume
+from .planner.resume import checkpoint_to_resume, require_best_checkpoint
 from .planner.warnings import auto_config_notes
 from .predict.model import InferenceModel
 from .predict.predictor import Predictor
@@ -96,6 +96,7 @@ def train_user_config(
                 "This run has already finished. Raise --epochs or SOLVER.MAX_ITER to go on."
             )
         else:
+            require_best_checkpoint(folder)
             dry_run(plan, user.overridden_keys)
             lock.claim()
             log.open(folder.path)
@@ -217,6 +218,7 @@ class Run:
 
         The other arguments are the flags of `repadapter export`.
         """
+        vars(self).pop("_predictor", None)  # A `threshold` may become the run's.
         with console_log():
             return export_model(
                 self.path,

@@ -17,10 +17,12 @@ from PIL import Image
 import repadapter_d2
 from repadapter_d2 import MergeHook, UserError, adapt_resnet, layers, with_pretrained
 from repadapter_d2.cli import main
+from repadapter_d2.config.load import read_user_config
 from repadapter_d2.data.checks.keypoints import mirror_pairs
 from repadapter_d2.engine import Interrupted, load_config
 from repadapter_d2.evaluation.evaluate import build_evaluator
 from repadapter_d2.export.formats import export_model
+from repadapter_d2.planner.plan import plan_new_run
 
 from .engine.test_resume import Stop
 from .support import (
@@ -192,6 +194,12 @@ def test_retinanets_expression_is_read_but_no_other_is_run(tmp_path):
     (tmp_path / "mine.yaml").write_text('SEED: !!python/object/apply:eval ["1 + 1"]')
     with pytest.raises(UserError, match="holds code"):
         load_config(tmp_path / "mine.yaml")
+
+
+def test_a_cpu_gets_a_narrow_keypoint_head_with_no_config(pointed):
+    options = {"MODEL.KEYPOINT_ON": True, "MODEL.WEIGHTS": "", "MODEL.DEVICE": "cpu"}
+    cfg = plan_new_run(read_user_config(None, options, pointed)).cfg
+    assert list(cfg.MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS) == [64] * 4
 
 
 def test_keypoints_flip_by_their_names_and_score_by_oks(pointed):

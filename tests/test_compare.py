@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from repadapter_d2 import Run, UserError
+from repadapter_d2 import Run, UserError, compare
 from repadapter_d2.cli import main
 from repadapter_d2.compare import compare_methods, method_overrides
 from repadapter_d2.engine import load_config
@@ -102,3 +102,18 @@ def test_finished_runs_are_scored_again_after_the_data_changes(scenes, trained, 
     shrink_labels(data / "train.json")
     with pytest.raises(UserError, match="training data has changed"):
         compare([1, 2])
+
+
+def test_every_method_holds_from_the_first_step_of_a_two_phase_config(
+    scenes, tmp_path, monkeypatch
+):
+    two_phases = TINY | {"MODEL.RESNETS.NORM": "FrozenBN", "SOLVER.FROZEN_ITERS": 2}
+    (tmp_path / "planned.yaml").write_text(load_config(CONFIG, words(two_phases), scenes).dump())
+    started = []
+
+    def note_and_diverge(user, digests):
+        started.append(user.cfg.SOLVER.FROZEN_ITERS)
+
+    monkeypatch.setattr(compare, "finish_run", note_and_diverge)
+    compare_methods(tmp_path / "planned.yaml", [], None, ["rep_adapter"], [1], tmp_path / "out")
+    assert started == [0, 0]

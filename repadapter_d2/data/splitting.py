@@ -89,7 +89,9 @@ def merge_folders(folders: Sequence[Splits], problems: Problems) -> Splits:
         added = [sample for samples in folder.values() for sample in samples]
         replaced = []
         for earlier, later in copies_among(merged, added):
-            if later.is_model_labelled and not earlier.is_model_labelled:
+            # An image with no label file has only been taken for background.
+            is_users_label = not earlier.is_model_labelled and earlier.label_file.exists()
+            if later.is_model_labelled and is_users_label:
                 loser, winner = later, earlier
                 kind = "Unchanged pre-labels of images that an earlier folder labels, ignored"
             else:

@@ -168,7 +168,12 @@ class Checkpointer:
         """Return whether the last SOLVER.PATIENCE validations gave no better AP, and log it."""
         cfg = self.trainer.cfg
         patience_in_steps = cfg.SOLVER.PATIENCE * cfg.TEST.EVAL_PERIOD
-        if not (self.best and 0 < patience_in_steps <= step - self.best.step):
+        if not self.best or not patience_in_steps:
+            return False
+        # A frozen ResNet's AP levels off, which is the very reason for a second phase.
+        has_second_phase = cfg.SOLVER.FROZEN_ITERS < cfg.SOLVER.MAX_ITER
+        since = max(self.best.step, cfg.SOLVER.FROZEN_ITERS if has_second_phase else 0)
+        if step - since < patience_in_steps:
             return False
         logger.info(f"Stopping early: AP has not risen since step {self.best.step}.")
         return True
@@ -215,6 +220,8 @@ class MergedExporter:
     def _write(self, checkpoint: Checkpoint, as_last: bool, as_best: bool) -> float:
         """Merge and write the checkpoint. Return the relative error of the merged features."""
         model, cfg = checkpoint.detector()
+        if as_best or not self.folder.best.exists():  # Then it is the run's model.
+            cfg = self.folder.with_chosen_threshold(cfg)
         if not as_last:
             return write_merged(model, cfg, self.folder.merged_best, split=checkpoint.split)
         error = write_merged(model, cfg, self.folder.merged, split=checkpoint.split)

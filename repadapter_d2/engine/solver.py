@@ -11,6 +11,7 @@ from fvcore.common.param_scheduler import CompositeParamScheduler, CosineParamSc
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..config.nodes import with_overrides
 from ..methods import build_method
 from ..modeling.builders import find_resnet
 from ..utils.errors import UserError
@@ -40,12 +41,23 @@ def autocast_dtype(cfg: CfgNode) -> torch.dtype | None:
     return torch.bfloat16 if native else torch.float16
 
 
+def with_scaled_decay(cfg: CfgNode) -> CfgNode:
+    """Move the steps at which the learning rate drops, if the time budget changed the length."""
+    solver = cfg.SOLVER
+    lengths = [length for _, length in solver.LENGTHS]
+    if solver.MAX_ITER not in lengths[1:]:
+        return cfg
+    scaled = {round(step * solver.MAX_ITER / lengths[0]) for step in solver.STEPS}
+    steps = sorted(step for step in scaled if 0 < step < solver.MAX_ITER)
+    return with_overrides(cfg, {"SOLVER.STEPS": tuple(steps)})
+
+
 def build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
     """Build Detectron2's schedule or, for a cosine over two phases, one cosine for each."""
     solver = cfg.SOLVER
     frozen, total = solver.FROZEN_ITERS, solver.MAX_ITER
     if not (0 < frozen < total and solver.LR_SCHEDULER_NAME == "WarmupCosineLR"):
-        return build_lr_scheduler(cfg, optimizer)
+        return build_lr_scheduler(with_scaled_decay(cfg), optimizer)
     phases = [
         WarmupParamScheduler(
             CosineParamScheduler(peak, 0),

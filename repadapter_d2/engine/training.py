@@ -72,6 +72,8 @@ def run_training(plan: Plan, user_hooks: Sequence[HookBase]) -> None:
         write_atomically(folder.config, cfg.dump(allow_unicode=True))
         write_split_file(folder.split, plan.split)
         folder.rewind(trainer.start_iter)
+        if trainer.start_iter < trainer.max_iter:  # It was chosen for a model that is now replaced.
+            folder.threshold.unlink(missing_ok=True)
         write_batch_preview(folder.path / "batch.jpg", trainer.data, cfg)
         trainer.register_hooks([ProgressHook(folder.metrics)])
         if cfg.DATASETS.TEST:  # Otherwise no report would replace the page at the end.

@@ -97,8 +97,9 @@ class ErrorBreakdown:
         # Once the threshold is low enough to keep an object's true positive too, the more
         # confident detection of the wrong class is one too many.
         superseded = confused[self.tp_score[self.target[confused]] > 0]
-        low = np.zeros(len(self.kind))
-        low[superseded] = self.tp_score[self.target[superseded]]
+        # So it has two cases: a wrong class above that threshold, and a duplicate up to it.
+        superseded_at = np.zeros(len(self.kind))
+        superseded_at[superseded] = self.tp_score[self.target[superseded]]
 
         objects = np.flatnonzero(~matches.object_ignored)
         found_up_to = self.tp_score.copy()
@@ -109,6 +110,9 @@ class ErrorBreakdown:
         true_class = np.full(len(rows), none)
         has_row = np.isin(kind, (Kind.TRUE_POSITIVE, Kind.CLASS))
         true_class[has_row] = matches.object_label[self.target[rows[has_row]]]
+        # For the detections, the duplicates and the misses: the thresholds at which each counts.
+        low = [superseded_at[counted], np.zeros(len(superseded)), found_up_to[objects]]
+        high = [matches.score[counted], superseded_at[superseded], np.ones(len(objects))]
         return Cases(
             kind=np.concatenate([kind, np.full(len(objects), Kind.MISSED)]),
             image=np.concatenate([matches.image[rows], matches.object_image[objects]]),
@@ -116,8 +120,8 @@ class ErrorBreakdown:
             predicted_class=np.concatenate([matches.label[rows], np.full(len(objects), none)]),
             detection=np.concatenate([rows, np.full(len(objects), -1)]),
             object=np.concatenate([self.target[rows], objects]),
-            low=np.concatenate([low[counted], np.zeros(len(superseded)), found_up_to[objects]]),
-            high=np.concatenate([matches.score[counted], low[superseded], np.ones(len(objects))]),
+            low=np.concatenate(low),
+            high=np.concatenate(high),
         )
 
     def counts(self, threshold: float) -> dict[Kind, int]:
@@ -136,7 +140,10 @@ class ErrorBreakdown:
         return {kind: max(self._ap50_after_fixing(kind) - actual, 0.0) for kind in ERROR_KINDS}
 
     def _ap50_after_fixing(self, fixed: Kind | None) -> float:
-        """Return the AP50 with all errors of one kind corrected, or as it is for None."""
+        """Return the AP50 with all errors of one kind corrected, or as it is for None.
+
+        This relies on the detections being sorted by falling confidence.
+        """
         matches = self.matches
         label, tp = matches.label.copy(), self.kind == Kind.TRUE_POSITIVE
         is_kept = (self.kind != Kind.IGNORED) & (self.kind != fixed)

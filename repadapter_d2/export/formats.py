@@ -141,7 +141,10 @@ def default_output(file: ModelFile, format: str, int8: bool, resize: bool) -> Pa
     if file.is_merged:
         return folder
     run = RunFolder(file.path.parent)
-    takes_plain_name = file.path == run.last_checkpoint()
+    try:
+        takes_plain_name = file.path == run.last_checkpoint()
+    except UserError:  # The user has deleted the last checkpoint.
+        takes_plain_name = False
     if format != "detectron2" and run.best.is_file():  # RUN/onnx is the best model's.
         takes_plain_name = file.content.get("iteration") == Checkpoint.load(run.best).step - 1
     # MergeHook's merged/ is better than this one: it has class names and recalibrated statistics.

@@ -71,6 +71,11 @@ class QualityRPN(RPN):
         deltas: list[Tensor],
         gt_boxes: Tensor,
     ) -> dict[str, Tensor]:
+        """Return the objectness and box losses.
+
+        The stock `forward` calls this with what `label_and_sample_anchors` returned: here
+        `positives` and `gt_boxes`, with one row for each positive anchor.
+        """
         all_anchors, scores = Boxes.cat(anchors).tensor, torch.cat(logits, 1).flatten().float()
         positive_deltas = torch.cat(deltas, 1).flatten(0, 1)[positives]
         boxes = self.box2box_transform.apply_deltas(

@@ -60,7 +60,7 @@ class TrainingCost:
             images_per_step=solver.IMS_PER_BATCH // comm.get_world_size(),
             images=images,
             views=min(flips * 4, 8) if keys.QUARTER_TURNS else flips,
-            cache_bytes=solver.FEATURE_CACHE_MB << 20,
+            cache_bytes=solver.FEATURE_CACHE_MB << 20 if features_are_reused(cfg) else 0,
             frozen_steps=float("inf") if is_always_frozen else solver.FROZEN_ITERS,
         )
 
@@ -83,6 +83,14 @@ class TrainingCost:
             misses += min(epochs, 1) * self.images * (1 - misses / all_views)
             epochs -= 1
         return misses + max(epochs, 0) * self.images * max(1 - room / all_views, 0)
+
+
+def features_are_reused(cfg: CfgNode) -> bool:
+    """Return whether features are cached, and the same pixels recur while the ResNet is frozen."""
+    keys = cfg.INPUT
+    # The first of two phases leaves the jitter out.
+    has_jitter = (keys.SCALE_JITTER or keys.COLOR_JITTER) and not cfg.SOLVER.FROZEN_ITERS
+    return bool(cfg.SOLVER.FEATURE_CACHE_MB) and not (has_jitter or keys.CROP.ENABLED)
 
 
 def timing_key(cfg: CfgNode) -> tuple[int, float, int]:

@@ -42,6 +42,8 @@ class EvalSetup:
     model: TrainedModel | Weights
     #: The weights file that was read.
     path: Path
+    #: The images that `Weights` record, as those of a merged model without its config.yaml do.
+    weights_split: ImageSplit | None = None
     #: How many images are not scored because this model, or the other, has trained on them.
     left_out: int = 0
     #: The model to compare with. Its config has its own classes, and no data is loaded for it.
@@ -101,12 +103,12 @@ def open_for_scoring(user: UserConfig, source: str | Path) -> EvalSetup:
     apply_machine(cfg)
     if cfg.MODEL.DEVICE == "cpu" and "DATALOADER.NUM_WORKERS" not in user.overridden_keys:
         cfg.DATALOADER.NUM_WORKERS = 0  # They would take their time from the model's own threads.
-    return EvalSetup(cfg, model, file.path)
+    return EvalSetup(cfg, model, file.path, file.merged_split)
 
 
 def known_split(setup: EvalSetup, cfg: CfgNode) -> ImageSplit:
     """Return the split of a model that is scored on `cfg`'s data. Warn if it is unknown."""
-    split = NOT_TRAINED
+    split = setup.weights_split or NOT_TRAINED
     if isinstance(setup.model, TrainedModel):
         split = split_of(setup.model, setup.path, cfg)
     if not split.train and names_a_folder(cfg.DATASETS) and cfg.DATASETS.EVAL_SPLIT != "train":

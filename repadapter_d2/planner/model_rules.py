@@ -4,14 +4,16 @@ from typing import Any
 
 from detectron2.utils import comm
 
-from ..config.dependent_keys import SIZE_KEYS, follow_length
+from ..config.dependent_keys import SIZE_KEYS, follow_length, largest_size
 from ..config.load import load_config
+from ..config.nodes import get_key
 from ..pretrained.weights import Weights, depth
 from .rules import Rules
-from .size_rules import MAX_IMAGE_SIZE, MIN_COARSE_IMAGE_SIZE
+from .size_rules import MAX_IMAGE_SIZE, MIN_COARSE_IMAGE_SIZE, MIN_OBJECT_SIZE
 from .statistics import DatasetStatistics
 
 MASK_CONFIG = "custom/mask_rcnn_R_18_FPN.yaml"
+KEYPOINT_CONFIG = "custom/keypoint_rcnn_R_18_FPN.yaml"
 CPU_CONFIG = "custom/faster_rcnn_R_18_FPN_cpu.yaml"
 LIGHT_HEADS_CONFIG = "custom/faster_rcnn_R_50_FPN_cpu.yaml"
 GPU_CONFIG = "custom/faster_rcnn_R_50_FPN_coco.yaml"
@@ -31,6 +33,7 @@ ARCHITECTURE_PREFIXES = (
     "MODEL.ROI_BOX_HEAD.",
     "MODEL.ROI_BOX_CASCADE_HEAD.",
     "MODEL.ROI_MASK_HEAD.",
+    "MODEL.ROI_KEYPOINT_HEAD.",
 )
 RESNET_SHAPE = ("MODEL.RESNETS.DEPTH", "MODEL.RESNETS.RES2_OUT_CHANNELS")
 #: The light heads start at a stride of 8, so small objects must be at least this many pixels wide.
@@ -72,6 +75,9 @@ def suits_light_heads(rules: Rules, data: DatasetStatistics) -> bool:
         return False
     if cfg.MODEL.META_ARCHITECTURE != "GeneralizedRCNN" or rules.user_sets(*LEVEL_KEYS):
         return False
+    for key in rules.overridden_keys & SIZE_KEYS.keys():
+        if 0 < data.small_object * largest_size(get_key(cfg, key)) < MIN_OBJECT_SIZE:
+            return False
     return data.small_object * min(data.short_side, MAX_IMAGE_SIZE) >= LIGHT_HEADS_OBJECT_SIZE
 
 
@@ -97,6 +103,9 @@ def choose_model(rules: Rules, data: DatasetStatistics, minutes: float | None) -
         if cfg.MODEL.WEIGHTS:  # Only pretrained layers are worth freezing.
             prefixes.append("MODEL.BACKBONE.FREEZE_AT")
         rules.copy_keys(load_config(CPU_CONFIG), tuple(prefixes))
+        if cfg.MODEL.KEYPOINT_ON:
+            keypoint_prefixes = ("MODEL.ROI_HEADS.", "MODEL.ROI_KEYPOINT_HEAD.")
+            rules.copy_keys(load_config(KEYPOINT_CONFIG), keypoint_prefixes)
         if not rules.user_sets("MODEL.RESNETS.NORM"):  # Only the FPN has statistics to estimate.
             rules.set_defaults({"TEST.PRECISE_BN.NUM_ITER": CPU_PRECISE_BN_BATCHES})
         rules.reasons["Model"] = "ResNet-18 with narrow heads, which a CPU trains in time"

@@ -120,10 +120,11 @@ def plan_new_run(
     if earlier and auto_config:
         keep_detector(rules, earlier.cfg)
 
+    model_split = earlier.split if earlier else weights_file and weights_file.merged_split
     keeps_boxes = earlier and may_choose_masks(rules) and not earlier.cfg.MODEL.MASK_ON
     datasets = load_datasets(
         cfg,
-        model_split=earlier.split if earlier else NOT_TRAINED,
+        model_split=model_split or NOT_TRAINED,
         detect_masks=auto_config and may_choose_masks(rules) and not keeps_boxes,
         resize_holdout=earlier is not None and changes_holdout(user, earlier.cfg),
     )
@@ -159,6 +160,8 @@ def plan_new_run(
 
         budget = TimeBudget(cfg, statistics.images, user.minutes, started, time_a_draft)
 
+    # With tiles, a timed run counts its epochs in crops, but SOLVER.EPOCHS counts whole images.
+    images = statistics.images if budget else len(records)
     choose_flip(rules)
     keeps_size = earlier is not None and keep_image_size(rules, earlier.cfg)
     if auto_config:
@@ -170,12 +173,12 @@ def plan_new_run(
         if not keeps_size:
             choose_size_and_anchors(rules, statistics, budget)
         if starts_frozen:
-            choose_phases(rules, statistics.images, budget)
-            drop_flips_if_short(rules, statistics.images, budget)
-        choose_jitter(rules, statistics.images, budget)
+            choose_phases(rules, images, budget)
+            drop_flips_if_short(rules, images, budget)
+        choose_jitter(rules, images, budget)
     if auto_config and try_batch_sizes:
         draft = Plan(cfg, weights=weights, augmentations=augmentations)
-        choose_batch_size(rules, statistics.images, budget, partial(try_batch_sizes, draft))
+        choose_batch_size(rules, images, budget, partial(try_batch_sizes, draft))
     choose_workers(rules, auto_config)
     deadline = choose_steps(rules, budget) if budget else None
     if cfg.SOLVER.MAX_ITER and "SOLVER.EPOCHS" not in user.overridden_keys:
@@ -233,6 +236,13 @@ def plan_resumed_run(
     choose_workers(Rules(cfg, user.overridden_keys), auto_config=False)
     if user.minutes:
         logger.info(f"A resumed run keeps its {cfg.SOLVER.MAX_ITER} steps, whatever --minutes is.")
+
+    is_extended = cfg.SOLVER.MAX_ITER > checkpoint.cfg.SOLVER.MAX_ITER
+    if is_extended and cfg.MODEL.TRANSFER.METHOD == "frozen":
+        logger.info(
+            f"The ResNet stays frozen. To adapt it, start a new run with --weights {folder.path} "
+            "and MODEL.TRANSFER.METHOD rep_adapter."
+        )
 
     compare_with_saved(cfg, checkpoint.cfg)
     if checkpoint.step > cfg.SOLVER.MAX_ITER:

@@ -14,7 +14,7 @@ from ..config.nodes import as_builtins, flatten, get_key, mutable_copy, set_key
 from ..data.dataset_folder import names_a_folder
 from ..runs.checkpoint import Checkpoint
 from ..runs.folder import RunFolder
-from ..utils.comm import all_gather
+from ..utils.comm import all_gather, from_main_rank
 from ..utils.errors import UserError
 from ..utils.logs import logger, suppress_logs
 from .machine import scale_to_devices
@@ -61,6 +61,11 @@ SYNC_BN_NAMES = ("SyncBN", "nnSyncBN", "naiveSyncBN_N")
 
 def checkpoint_to_resume(folder: RunFolder, resume: bool) -> Checkpoint | None:
     """Return the checkpoint to go on from, or None for a new run. Refuse to overwrite a run."""
+    if names := max(all_gather(folder.files_of_others())):
+        raise UserError(
+            f"A run would overwrite {', '.join(names)} in {folder.path}. Choose another --output "
+            "(OUTPUT_DIR)."
+        )
     if any(all_gather(folder.holds_a_run())) and not resume:
         raise UserError(
             f"{folder.path} holds a run. Add --resume to go on with it, or choose another "
@@ -81,6 +86,16 @@ def checkpoint_to_resume(folder: RunFolder, resume: bool) -> Checkpoint | None:
     if resume:
         logger.info(f"{folder.path} holds no checkpoint, so the run starts from the beginning.")
     return None
+
+
+def require_best_checkpoint(folder: RunFolder) -> None:
+    """Refuse to go on with a run whose best model is left only in merged_best/."""
+    if from_main_rank(folder.merged_best.exists() and not folder.best.exists()):
+        raise UserError(
+            f"{folder.best} is missing, so going on could replace {folder.merged_best.name}/ with "
+            f"a worse model. Move that folder away, or use --weights {folder.path} with another "
+            "--output."
+        )
 
 
 def rescale_for_resume(

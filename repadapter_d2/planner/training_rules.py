@@ -10,6 +10,7 @@ from ..config.dependent_keys import largest_size
 from ..config.load import load_config
 from ..config.nodes import get_key
 from ..pretrained.weights import Weights
+from .cost import features_are_reused
 from .model_rules import LIGHT_HEADS_CONFIG, set_batch_size
 from .rules import Rules
 from .time_budget import Deadline, TimeBudget
@@ -98,7 +99,7 @@ def drop_flips_if_short(rules: Rules, images: int, budget: TimeBudget | None) ->
     cfg = rules.cfg
     epochs = expected_epochs(rules, images, budget)
     # In the first epoch no image recurs, so flips cost nothing.
-    if budget and cfg.SOLVER.FEATURE_CACHE_MB and 1 < epochs < AUGMENTATION_EPOCHS:
+    if budget and features_are_reused(cfg) and 1 < epochs < AUGMENTATION_EPOCHS:
         rules.reasons.pop("Rotation", None)
         reason = "none, so that each image's features are computed only once"
         rules.set_defaults(NO_FLIPS, "Flip", reason)

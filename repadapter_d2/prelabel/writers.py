@@ -103,7 +103,8 @@ def write_yolo(folder: Path, samples: list[Sample], scheme: LabelScheme) -> None
     # A line of classes.txt is its id, so an id that has no class needs a line too.
     named = dict(numbered)
     names = {class_id: named.get(class_id, str(class_id)) for class_id in range(max(named) + 1)}
-    write_atomically(folder / "classes.txt", "".join(f"{name}\n" for name in names.values()))
+    for path in (folder / "classes.txt", folder / "labels/classes.txt"):  # LabelImg's is inside.
+        write_atomically(path, "".join(f"{name}\n" for name in names.values()))
     # Ultralytics requires `val`. Training takes one that equals `train` as none.
     about = {"train": IMAGES, "val": IMAGES, "names": names}
     text = yaml.safe_dump(about, allow_unicode=True, sort_keys=False)

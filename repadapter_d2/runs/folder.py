@@ -3,11 +3,25 @@
 import json
 from pathlib import Path
 
+from detectron2.config import CfgNode
 from detectron2.modeling import ResNet
 
+from ..config.nodes import with_overrides
 from ..utils.errors import UserError
 from ..utils.files import write_atomically
 from .checkpoint import Checkpoint
+
+#: What a run writes under names that a file of the user's, or a report, may have too.
+COMMON_NAMES = (
+    "batch.jpg",
+    "config.yaml",
+    "label_issues.csv",
+    "predictions.json",
+    "report.html",
+    "report.png",
+    "scores.json",
+    "split.json",
+)
 
 
 class RunFolder:
@@ -30,9 +44,19 @@ class RunFolder:
 
     def holds_a_run(self) -> bool:
         """Return whether a run, finished or not, has written to the folder."""
-        files = (self.config, self.metrics, self.merged, self.merged_best, self.summary)
-        checkpoints = (self._last_checkpoint_file, *self.path.glob("model_*.pth"))
-        return any(file.exists() for file in (*files, *checkpoints))
+        files = (self.config, self.metrics, self.summary, self._last_checkpoint_file)
+        return self.has_model() or any(file.exists() for file in files)
+
+    def files_of_others(self) -> list[str]:
+        """Return the names of the files that a run would overwrite, if no run has written here."""
+        # A run opens its log before it writes anything else.
+        if (self.path / "log.txt").exists() or self.metrics.exists() or self.has_model():
+            return []
+        return [name for name in COMMON_NAMES if (self.path / name).exists()]
+
+    def has_model(self) -> bool:
+        merged = self.merged.exists() or self.merged_best.exists()
+        return merged or any(self.path.glob("model_*.pth"))
 
     def holds_results(self) -> bool:
         """Return whether the folder holds a model or a summary that a new run would replace."""
@@ -109,7 +133,13 @@ class RunFolder:
         rows = [row for row in self.read_metrics() if row["iteration"] < step]
         write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
         self.summary.unlink(missing_ok=True)
-        self.threshold.unlink(missing_ok=True)  # It was chosen for a model that is now replaced.
+
+    def with_chosen_threshold(self, cfg: CfgNode) -> CfgNode:
+        """Return the config of the run's model with the threshold that the user chose, if any."""
+        if not self.threshold.is_file():
+            return cfg
+        chosen = json.loads(self.threshold.read_bytes())["threshold"]
+        return with_overrides(cfg, {"TEST.THRESHOLD": chosen})
 
     def _periodic_checkpoints(self) -> list[Path]:
         """Return the numbered checkpoints, in no order."""

@@ -1,7 +1,6 @@
 """The one place that opens a trained model: a run folder, a checkpoint or a merged folder."""
 
 import contextlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import yaml
 from detectron2.config import CfgNode
 
 from ..config.defaults import stored_config
-from ..config.nodes import with_overrides
+from ..data.splitting import ImageSplit
 from ..modeling.builders import adapted_builder_name
 from ..pretrained.reading import read_file
 from ..pretrained.sources import fetch
@@ -40,9 +39,19 @@ class ModelFile:
         return self.path.with_name("config.yaml")
 
     @property
+    def has_merged_weights(self) -> bool:
+        return isinstance(self.content, dict) and "repadapter" in self.content
+
+    @property
     def is_merged(self) -> bool:
-        has_metadata = isinstance(self.content, dict) and "repadapter" in self.content
-        return has_metadata and self.config_file.is_file()
+        return self.has_merged_weights and self.config_file.is_file()
+
+    @property
+    def merged_split(self) -> ImageSplit | None:
+        """The images that merged weights record, which holds without their config.yaml too."""
+        if not self.has_merged_weights:
+            return None
+        return decode_split(self.content["repadapter"].get("split"))
 
     @property
     def has_config(self) -> bool:
@@ -68,9 +77,8 @@ def load_model(
     """
     file = source if isinstance(source, ModelFile) else read_model_file(source)
     trained = parse_model_file(file)
-    if file.run and file.run.threshold.is_file():
-        chosen = json.loads(file.run.threshold.read_bytes())["threshold"]
-        trained.cfg = with_overrides(trained.cfg, {"TEST.THRESHOLD": chosen})
+    if file.run:
+        trained.cfg = file.run.with_chosen_threshold(trained.cfg)
     if not isinstance(trained, Checkpoint):
         return trained
     try:
@@ -113,8 +121,8 @@ def parse_model_file(file: ModelFile) -> TrainedModel:
             f"{file.path} is neither a training checkpoint nor a merged model with its "
             "config.yaml. Give a run folder, its merged/ or a model_*.pth."
         )
-    split = decode_split(file.content["repadapter"].get("split"))
-    return TrainedModel(model=file.content["model"], cfg=_merged_config(file), split=split)
+    weights = file.content["model"]
+    return TrainedModel(model=weights, cfg=_merged_config(file), split=file.merged_split)
 
 
 def pretrained_weights(file: ModelFile, cfg: CfgNode) -> Weights:

@@ -23,6 +23,7 @@ def workers_ignore_signals(loader: DataLoader) -> Iterator[Iterator[Any]]:
         if hasattr(signal, "pthread_sigmask"):  # Not on Windows. Workers inherit the mask.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        # This calls iter(loader) at once, and so starts the workers while the signals are blocked.
         batches = (batch for batch in loader)
     workers = set(multiprocessing.active_children()) - other_children
     try:

@@ -196,6 +196,25 @@ def test_unchanged_prelabels_are_trained_on_but_never_scored(tmp_path):
     assert record["file_name"].endswith("a_0.png")
 
 
+def test_unchanged_prelabels_are_known_with_a_class_that_the_model_lacks(tmp_path):
+    folder = prelabelled(tmp_path / "p", unchanged=range(20), corrected=range(20, 30))
+    other = load(
+        write_photos(tmp_path / "a", train=range(40, 44), val=[41, 0]), IGNORED_CLASSES=[CLASSES[0]]
+    )
+    assert CLASSES[0] not in other.classes
+    assert scored(load_scored(folder, other)) == set(range(20, 30))
+
+
+def test_unchanged_prelabels_beat_a_missing_label_file_but_not_an_empty_one(tmp_path):
+    first = write_photos(tmp_path / "a", "yolo", train=range(10), val=[20])
+    (first / "train/labels/a_0.txt").unlink()
+    (first / "train/labels/a_1.txt").write_text("")
+    run = load([first, prelabelled(tmp_path / "p", unchanged=[0, 1], corrected=[])])
+    records = DatasetCatalog.get(run.train_names[0])
+    counts = {number_of(each["file_name"]): len(each["annotations"]) for each in records}
+    assert (counts[0], counts[1]) == (len(photo(0)[1]), 0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("has_val", [False, True])
 @pytest.mark.parametrize("seed", range(4))

@@ -13,7 +13,7 @@ from repadapter_d2.engine import Checkpoint, checkpointing
 from repadapter_d2.runs.load import read_model_file
 from repadapter_d2.utils.scenes import write_scenes
 
-from ..support import load
+from ..support import CONFIG, TINY, load
 
 
 class Forget(HookBase):
@@ -96,7 +96,9 @@ def test_a_finished_run_is_scored_again_if_its_validation_labels_change(scenes, 
     labels = json.loads((data / "val.json").read_text())
     labels["annotations"] = labels["annotations"][::3]
     (data / "val.json").write_text(json.dumps(labels))
+    Run(run).export(threshold=0.125)
     best = repadapter_d2.train(data=data, output=run, resume=True).summary["best"]["AP"]
+    assert Run(run).threshold == Run(run / "merged_best").threshold == 0.125
     assert best != Run(trained).summary["best"]["AP"]
     assert best == Checkpoint.load(run / "model_best.pth").score
     assert best == pytest.approx(Run(run).evaluate()["segm"]["AP"], abs=1e-3)
@@ -104,7 +106,13 @@ def test_a_finished_run_is_scored_again_if_its_validation_labels_change(scenes, 
 
 @pytest.mark.parametrize(
     "cleared",
-    [["*.pth"], ["*.pth", "last_*"], ["model_0*", "*final*", "last_*"], ["*final*", "last_*"]],
+    [
+        ["*.pth"],
+        ["*.pth", "last_*"],
+        ["model_0*", "*final*", "last_*"],
+        ["*final*", "last_*"],
+        ["model_best.pth"],
+    ],
 )
 def test_resume_refuses_a_run_whose_checkpoints_were_cleared(trained, tmp_path, cleared):
     run = shutil.copytree(trained, tmp_path / "run")
@@ -112,6 +120,28 @@ def test_resume_refuses_a_run_whose_checkpoints_were_cleared(trained, tmp_path, 
         path.unlink()
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     with pytest.raises(UserError, match=r"--weights .* another --output"):
-        repadapter_d2.train(trained / "config.yaml", output=run, resume=True)
+        repadapter_d2.train(
+            trained / "config.yaml", None, run, {"SOLVER.MAX_ITER": 101}, resume=True
+        )
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     assert read_model_file(run).path.name in ("model_best.pth", "model.pth")
+
+
+def test_a_run_with_only_its_best_checkpoint_exports(trained, tmp_path):
+    run = Run(shutil.copytree(trained, tmp_path / "run"))
+    for path in [*run.path.glob("model_0*"), run.path / "model_final.pth"]:
+        path.unlink()
+    assert run.threshold != 0.125
+    assert run.export(threshold=0.125) == run.path / "merged_best"
+    assert run.threshold == 0.125
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("name", ["config.yaml", "split.json", "report.html"])
+def test_a_file_of_the_users_in_the_output_folder_is_not_overwritten(
+    scenes, tmp_path, name, resume
+):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match=f"would overwrite {name}"):
+        repadapter_d2.train(CONFIG, scenes, tmp_path, TINY, resume=resume)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "mine"}

@@ -2,9 +2,12 @@
 
 import random
 
+import onnxruntime
 import pytest
 import torch
 from detectron2.config import get_cfg
+from detectron2.data import DatasetCatalog
+from detectron2.data.detection_utils import read_image
 from detectron2.engine import HookBase
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_resnet_backbone
@@ -15,12 +18,19 @@ from repadapter_d2.engine.frozen_backbone import FrozenBackbone
 from repadapter_d2.modeling.builders import find_resnet
 from repadapter_d2.modeling.detector import build_detector
 from repadapter_d2.planner.cost import Timings, TrainingCost
+from repadapter_d2.planner.model_rules import (
+    LEVELS_FOR_LARGE_OBJECTS,
+    LIGHT_HEADS_CONFIG,
+    suits_light_heads,
+)
 from repadapter_d2.planner.plan import plan_new_run
+from repadapter_d2.planner.rules import Rules
+from repadapter_d2.planner.statistics import DatasetStatistics
 from repadapter_d2.runs import load as model_loading
 from repadapter_d2.utils.errors import Interrupted, UserError
 
 from ..support import CONFIG, TINY, assert_close, load, randomise_norms
-from ..test_planning import write_set
+from ..test_planning import planned, write_set
 
 TWO_PHASES = TINY | {
     "MODEL.RESNETS.NORM": "FrozenBN",
@@ -170,3 +180,50 @@ def test_a_long_run_adapts_after_the_frozen_phase(plan):
 def test_the_users_method_holds_from_the_first_step_to_the_last(plan, method):
     cfg = plan(60, {"MODEL.TRANSFER.METHOD": method})
     assert (method, 0) == (cfg.MODEL.TRANSFER.METHOD, cfg.SOLVER.FROZEN_ITERS)
+
+
+def test_a_size_that_leaves_the_objects_small_keeps_the_finest_level(tmp_path):
+    data = write_set(tmp_path, (800, 800), (26, 26))
+    statistics = DatasetStatistics.of(DatasetCatalog.get(planned(data).cfg.DATASETS.TRAIN[0]))
+    for size, suits in ((320, False), (640, True)):
+        user = read_user_config(None, {"INPUT.MIN_SIZE_TEST": size, "MODEL.DEVICE": "cpu"}, data)
+        assert suits_light_heads(Rules(user.cfg, user.overridden_keys), statistics) is suits
+
+
+def test_the_plan_expects_no_cached_features_under_the_users_jitter(plan):
+    cfg = plan(2, {"INPUT.COLOR_JITTER": 0.2})
+    assert 100 < cfg.SOLVER.MAX_ITER * (0.2 + 4 * 0.2) < 120
+
+
+def test_no_second_phase_is_planned_beyond_the_epochs_of_a_tiled_run(plan):
+    options = {
+        "INPUT.TILE": 64,
+        "SOLVER.EPOCHS": 20,
+        "MODEL.WEIGHTS": "hf://facebook/detr-resnet-50",
+    }
+    solver = plan(None, options, side=1280).SOLVER
+    assert (solver.MAX_ITER, solver.FROZEN_ITERS) == (20, 0)
+
+
+@pytest.mark.slow
+def test_patience_counts_only_from_the_switch(scenes, tmp_path):
+    options = TWO_PHASES | {"SOLVER.BASE_LR": 1e-30, "TEST.EVAL_PERIOD": 1, "SOLVER.PATIENCE": 1}
+    options |= {"SOLVER.FROZEN_ITERS": 3, "MODEL.FPN.NORM": "", "MODEL.MASK_ON": False}
+    summary = repadapter_d2.train(CONFIG, scenes, tmp_path, options).summary
+    assert (summary["best"]["step"], summary["steps"]) == (1, 4)
+
+
+@pytest.mark.slow
+def test_light_heads_without_p3_export_to_onnx(scenes, tmp_path):
+    options = TINY | LEVELS_FOR_LARGE_OBJECTS | {"MODEL.ANCHOR_GENERATOR.SIZES": [[16], [32]]}
+    options |= {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads", "MODEL.TRANSFER.METHOD": "frozen"}
+    options |= {"SOLVER.MAX_ITER": 1, "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0}
+    run = repadapter_d2.train(LIGHT_HEADS_CONFIG, scenes, tmp_path, options)
+    photo = scenes / "images/val_001.png"
+    session = onnxruntime.InferenceSession(run.export("onnx") / "model.onnx")
+    image = read_image(photo, "BGR").transpose(2, 0, 1).astype("float32")
+    boxes, scores, _ = map(torch.from_numpy, session.run(None, {"image": image}))
+    expected = run.predict(photo)[:3]
+    assert len(expected) == 3
+    torch.testing.assert_close(scores[:3], expected.scores, atol=1e-4, rtol=0)
+    torch.testing.assert_close(boxes[:3], expected.pred_boxes.tensor, atol=0.01, rtol=0)

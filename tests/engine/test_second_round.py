@@ -57,6 +57,16 @@ def test_a_model_that_was_copied_out_of_its_run_knows_its_images(first_round, tm
     assert to_score(tmp_path / name, data) == (listed(first_round, "val") | {15, 16, 17}, 12)
 
 
+@pytest.mark.slow
+def test_merged_weights_know_their_images_without_their_config(first_round, tmp_path):
+    weights = shutil.copy(first_round / "merged_best/model.pth", tmp_path)
+    data = write_photos(tmp_path / "data", prefix="b", suffix=".jpg", train=range(15))
+    cfg = plan_new_run(read_user_config(CONFIG, QUICK | {"MODEL.WEIGHTS": weights}, data)).cfg
+    assert numbers_in(*cfg.DATASETS.TEST) == listed(first_round, "val")
+    setup = plan_evaluation(read_user_config(CONFIG, QUICK, data), weights)
+    assert numbers_in(*setup.cfg.DATASETS.TEST) == listed(first_round, "val")
+
+
 def test_an_exported_model_knows_its_images_and_class_ids(first_round, tmp_path):
     exported = Run(first_round).export(output=tmp_path / "exported")
     data = write_photos(tmp_path / "data", train=range(18))

@@ -12,7 +12,10 @@ from detectron2.utils import comm
 
 import repadapter_d2
 from repadapter_d2 import api
+from repadapter_d2.config.defaults import default_config
+from repadapter_d2.config.nodes import with_overrides
 from repadapter_d2.engine import hooks, launch
+from repadapter_d2.engine.solver import build_scheduler
 from repadapter_d2.planner.cost import Timings, TrainingCost
 from repadapter_d2.planner.time_budget import Deadline, PeriodicCost
 from repadapter_d2.utils.errors import Interrupted, UserError
@@ -118,3 +121,17 @@ def test_the_length_is_the_longest_that_a_step_by_step_count_allows():
             scored = bool(scores) and step % scores == 0
             spent += scored + 6 * (scored or (bool(saves) and step % saves == 0))
         assert deadline.longest_run(done, 2, 7) == longest
+
+
+@pytest.mark.parametrize("length, drops", [(100, [75, 90]), (75, [56, 68]), (200, [150, 180])])
+def test_the_learning_rate_drops_at_the_same_fractions_of_a_changed_length(length, drops):
+    settings = {"LR_SCHEDULER_NAME": "WarmupMultiStepLR", "STEPS": (75, 90), "WARMUP_ITERS": 0}
+    settings |= {"MAX_ITER": length, "LENGTHS": [[0, 100], [10, length]]}
+    cfg = with_overrides(default_config(), {f"SOLVER.{k}": v for k, v in settings.items()})
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    scheduler, rates = build_scheduler(cfg, optimizer), [1.0]
+    for _ in range(length - 1):
+        optimizer.step()
+        scheduler.step()
+        rates += scheduler.get_last_lr()
+    assert [step for step in range(1, length) if rates[step] < rates[step - 1]] == drops

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from pycocotools.coco import COCO
 
+from repadapter_d2 import UserError
 from repadapter_d2.data import check_folder
 from repadapter_d2.prelabel.review import make_thumbnail, rank_images
 
@@ -55,6 +56,16 @@ def test_labels_keep_the_ids_order_and_spelling_of_the_training_labels(scenes, t
 
     # Both were written inside the user's folder, which still means the user's own labels.
     assert sum(check_folder(data, masks=False).images.values()) == 30
+
+    # LabelImg reads this list, and writes it again with its own numbers.
+    labelimg_names = data / "yolo/dataset/labels/classes.txt"
+    assert labelimg_names.read_text().splitlines() == names
+    labelimg_names.write_text("\n".join([*names, "added"]))
+    (data / "yolo/dataset/labels/val_001.txt").write_text("3 .5 .5 .2 .2\n")
+    assert sum(check_folder(data / "yolo", masks=False).objects.values(), Counter()) == {"added": 1}
+    labelimg_names.write_text("\n".join(["dog", *names]))
+    with pytest.raises(UserError, match=r"classes\.txt numbers the classes in another way"):
+        check_folder(data / "yolo", masks=False)
 
 
 def test_the_top_of_the_review_is_not_filled_with_near_identical_frames():

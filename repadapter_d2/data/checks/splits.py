@@ -74,6 +74,9 @@ def check_sources(
         for label in (label for sample in split.samples for label in sample.labels):
             label.crowd &= not requirements.crowds_as_objects
         check_objects(split, masks, problems, allow_empty=requirements.only_scored)
+    if not official:  # While the labels still have the classes that are ignored or unknown.
+        for sample in unchanged_prelabels(s for split in splits.values() for s in split.samples):
+            sample.is_model_labelled = True
     if official and not classes:
         classes = list(dict.fromkeys(c for split in splits.values() for c in split.listed_classes))
     classes = unify_classes(list(splits.values()), classes, problems, requirements.only_scored)
@@ -81,9 +84,6 @@ def check_sources(
     problems.raise_refusals()
     ids = {name: label_file_ids(split, classes) for name, split in splits.items()}
     samples = {name: split.samples for name, split in splits.items()}
-    if not official:
-        for sample in unchanged_prelabels(s for split in samples.values() for s in split):
-            sample.is_model_labelled = True
     categories = next((split.categories for split in splits.values() if split.categories), [])
     return Checked(classes, samples, problems, points, ids, masks, categories)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.errors import UserError
+from ...utils.output_marker import read_marker
 from .lookup import list_folder
 from .parsing import MAX_YOLO_BYTES, parse_name, read_json, read_text
 from .yolo_layout import has_rows, is_dataset_yaml, is_yaml, read_yaml
@@ -34,6 +35,7 @@ class ClassNames:
         self.root = root
         self._from_yaml = _read_names(yaml_file) if yaml_file else {}
         self._by_folder: dict[Path, Names] = {}
+        self._are_prelabels = read_marker(root).get("kind") == "prelabels"
 
     def of(self, label_folder: Path, image_folder: Path) -> Names:
         """Return the YAML's names, else those of the nearest file of names, else {}.
@@ -41,6 +43,8 @@ class ClassNames:
         LabelImg writes a list into each folder, and two folders' lists may differ.
         """
         if self._from_yaml:
+            if self._are_prelabels and (label_folder / "classes.txt").is_file():
+                return self._names_after_labelling(label_folder / "classes.txt")
             return self._from_yaml
         folders = [label_folder, image_folder, *label_folder.parents, *image_folder.parents]
         for folder in [*folders, self.root / "labels", self.root / "data"]:
@@ -50,6 +54,18 @@ class ClassNames:
             if self._by_folder[folder]:
                 return self._by_folder[folder]
         return {}
+
+    def _names_after_labelling(self, path: Path) -> Names:
+        """Return the names that a labelling tool saved, which may add to the pre-labels' own."""
+        saved = _read_names(path)
+        if not self._from_yaml.items() <= saved.items():
+            raise UserError(
+                f"{path} numbers the classes in another way than data.yaml, so label files that "
+                "were saved again no longer agree with the others. Correct a fresh copy of the "
+                "pre-labels, and start LabelImg with their classes.txt. If all label files do use "
+                "the new numbers, put those into data.yaml."
+            )
+        return saved
 
 
 def _names_in(folder: Path) -> Names:
