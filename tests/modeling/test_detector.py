@@ -18,35 +18,64 @@ GROUP_NORM_HEADS = {
 }
 
 
-@pytest.mark.slow
-def test_a_whole_step_in_bfloat16_is_near_float32(trained, monkeypatch):
+def trained_detector_and_batch(trained, fuse=True):
     model, cfg = Checkpoint.load(trained / "model_final.pth").detector()
-    cfg.MODEL.TRANSFER.REP_ADAPTER.FUSE = True
+    cfg.MODEL.TRANSFER.REP_ADAPTER.FUSE = fuse
     # At 64 px res5's statistics come from eight pixels, and amplify any rounding.
     cfg.INPUT.MIN_SIZE_TRAIN, cfg.SOLVER.IMS_PER_BATCH = (192,), 4
-    fused = build_detector(cfg)
-    fused.load_state_dict(model.state_dict())
+    detector = build_detector(cfg)
+    detector.load_state_dict(model.state_dict())
     prepare_data(cfg)
     with Batches(cfg).stream("training") as batches:
-        batch = next(batches)
-    # Both take float32's proposals, so that the losses differ by rounding and not by sampling.
-    proposals, losses, gradients = [], [], []
+        return cfg, detector, next(batches)
+
+
+@pytest.mark.slow
+def test_a_whole_step_in_bfloat16_is_near_float32(trained, monkeypatch):
+    cfg, model, batch = trained_detector_and_batch(trained)
+    proposals, features = [], []
 
     def same_proposals(_, __, output):
         proposals.append(copy.deepcopy(output[0]))
         return copy.deepcopy(proposals[0]), output[1]
 
-    fused.proposal_generator.register_forward_hook(same_proposals)
-    for dtype in (None, torch.bfloat16):  # Emulated, where the processor lacks it.
-        monkeypatch.setattr(solver, "autocast_dtype", lambda _, dtype=dtype: dtype)
+    def same_features(_, __, output):
+        features.append(output)
+        return {name: features[0][name].detach().to(x.dtype) for name, x in output.items()}
+
+    def step(dtype):  # bfloat16 is emulated, where the processor lacks it.
+        monkeypatch.setattr(solver, "autocast_dtype", lambda _: dtype)
         torch.manual_seed(0)
         with EventStorage():
-            losses.append(solver.Solver(cfg, fused).backward(fused, batch))
-        gradients.append(torch.cat([p.grad.flatten() for p in fused.roi_heads.parameters()]))
-    assert all(loss.dtype == torch.float32 for loss in losses[1].values())
-    assert sum(losses[1].values()).item() == pytest.approx(sum(losses[0].values()).item(), rel=0.03)
-    assert torch.cosine_similarity(*gradients, 0) > 0.98
-    assert all(p.grad.isfinite().all() for p in fused.parameters() if p.requires_grad)
+            losses = solver.Solver(cfg, model).backward(model, batch)
+        assert all(loss.dtype == torch.float32 for loss in losses.values())
+        gradient = torch.cat([p.grad.flatten() for p in model.roi_heads.parameters()])
+        return sum(losses.values()).item(), gradient
+
+    # All take float32's proposals, so that the losses differ by rounding and not by sampling.
+    model.proposal_generator.register_forward_hook(same_proposals)
+    (exact_loss, _), (rounded_loss, _) = step(None), step(torch.bfloat16)
+    assert rounded_loss == pytest.approx(exact_loss, rel=0.03)
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+
+    # A nearly random ResNet on batch statistics grows any rounding to a tenth of its output and
+    # more, in PyTorch's own layers too. The next test judges that part, and this one the heads.
+    model.backbone.register_forward_hook(same_features)
+    (_, exact_gradient), (_, rounded_gradient) = step(None), step(torch.bfloat16)
+    assert torch.cosine_similarity(exact_gradient, rounded_gradient, 0) > 0.98
+
+
+@pytest.mark.slow
+def test_the_fused_backbone_rounds_no_worse_in_bfloat16_than_two_plain_branches(trained):
+    errors = {}
+    for fuse in (False, True):
+        _, model, batch = trained_detector_and_batch(trained, fuse)
+        images = model.preprocess_image(batch).tensor
+        exact = model.backbone(images)
+        with torch.autocast("cpu", torch.bfloat16):
+            rounded = model.backbone(images)
+        errors[fuse] = torch.stack([(rounded[name] - exact[name]).norm() for name in exact])
+    assert (errors[True] < 1.25 * errors[False]).all()
 
 
 @pytest.mark.parametrize("heads", [{}, GROUP_NORM_HEADS], ids=["plain", "GroupNorm"])
