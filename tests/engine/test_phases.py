@@ -151,7 +151,7 @@ def test_large_objects_get_light_heads_on_a_frozen_resnet_50(plan):
     [
         (63, {}, ["p3", "p4", "p5"]),  # 31.5 px at 192 px
         (65, {}, ["p4", "p5"]),
-        (65, {"INPUT.MIN_SIZE_TEST": 96}, ["p3", "p4", "p5"]),
+        (65, {"INPUT.MIN_SIZE_TEST": 128}, ["p3", "p4", "p5"]),  # 22 px
         (65, {"MODEL.MASK_ON": True}, ["p3", "p4", "p5"]),
     ],
 )

@@ -77,7 +77,7 @@ def test_hidden_folders_and_our_own_output_are_not_read(trained, photos, tmp_pat
 @pytest.mark.slow
 def test_no_file_name_loses_or_replaces_a_result(trained, scenes, tmp_path):
     names = [os.fsdecode(b"caf\xe9.png"), "é" * 125 + ".png", "é" * 124 + "x.png", "a.jfif"]
-    names += ["a.png", "deep/a.png", "dataset/images/a.png", "$x_1$.PNG"]
+    names += ["a.png", "deep/a.png", "dataset/images/a.png", "$x_1$.PNG", "classes.png"]
     for name in names:
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.open(scenes / "images/val_001.png").save(tmp_path / "in" / name)
@@ -86,7 +86,9 @@ def test_no_file_name_loses_or_replaces_a_result(trained, scenes, tmp_path):
     assert files == {tmp_path / "in" / name for name in names}
     copies = sorted(path.read_bytes() for path in (tmp_path / "out/dataset/images").iterdir())
     assert copies == sorted(path.read_bytes() for path in files)
-    assert len(list((tmp_path / "out/dataset/labels").iterdir())) == len(names)
+    stems = [path.stem for path in (tmp_path / "out/dataset/images").iterdir()]
+    label_stems = [path.stem for path in (tmp_path / "out/dataset/labels").iterdir()]
+    assert sorted(label_stems) == sorted([*stems, "classes"])
 
 
 @pytest.mark.slow

@@ -61,8 +61,10 @@ def test_labels_keep_the_ids_order_and_spelling_of_the_training_labels(scenes, t
     labelimg_names = data / "yolo/dataset/labels/classes.txt"
     assert labelimg_names.read_text().splitlines() == names
     labelimg_names.write_text("\n".join([*names, "added"]))
-    (data / "yolo/dataset/labels/val_001.txt").write_text("3 .5 .5 .2 .2\n")
-    assert sum(check_folder(data / "yolo", masks=False).objects.values(), Counter()) == {"added": 1}
+    for name in ("val_001", "val_002"):  # One to train on, and one to hold out.
+        shutil.copyfile(scenes / f"images/{name}.png", data / f"yolo/dataset/images/{name}.png")
+        (data / f"yolo/dataset/labels/{name}.txt").write_text("3 .5 .5 .2 .2\n")
+    assert sum(check_folder(data / "yolo", masks=False).objects.values(), Counter()) == {"added": 2}
     labelimg_names.write_text("\n".join(["dog", *names]))
     with pytest.raises(UserError, match=r"classes\.txt numbers the classes in another way"):
         check_folder(data / "yolo", masks=False)
