@@ -2,13 +2,15 @@
 
     python benchmarks/no_config.py DATA... --minutes 5 10 20 --output OUTPUT
 
-To measure another version beside this one, run it again with that version's `--checkout` and a
-`--label`. Each result is appended to the results file, and finished runs are skipped.
+To measure another version or recipe beside this one, run it again with a `--label`, and with that
+version's `--checkout` or the recipe's `--set KEY VALUE`. `taskset` limits the cores. Each result is
+appended to the results file, and finished runs are skipped.
 """
 
 import argparse
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -25,6 +27,7 @@ from tabulate import tabulate
 class Result:
     label: str
     dataset: str
+    cores: int
     #: The budget, and the time that the whole command took.
     minutes: float
     minutes_taken: float
@@ -35,12 +38,12 @@ class Result:
     ap: float
 
 
-def train_and_score(checkout: Path, label: str, data: Path, minutes: float, output: Path) -> Result:
-    run = output / label / f"{data.name}_{minutes:g}"
+def train_and_score(args: argparse.Namespace, data: Path, cores: int, minutes: float) -> Result:
+    run = args.output.absolute() / args.label / f"{data.name}_{cores}x{minutes:g}"
     command = [sys.executable, "-m", "repadapter_d2", "train", "--data", str(data)]
-    command += ["--minutes", str(minutes), "--output", str(run), "SEED", "1"]
+    command += ["--minutes", str(minutes), "OUTPUT_DIR", str(run), "SEED", "1", *args.set]
     started = time.monotonic()
-    subprocess.run(command, cwd=checkout, check=True)  # `-m` imports from the working directory.
+    subprocess.run(command, cwd=args.checkout, check=True)  # `-m` imports from that directory.
     minutes_taken = (time.monotonic() - started) / 60
 
     summary = json.loads((run / "summary.json").read_text())
@@ -48,8 +51,9 @@ def train_and_score(checkout: Path, label: str, data: Path, minutes: float, outp
     metrics = map(json.loads, (run / "metrics.json").read_text().splitlines())
     step_seconds = statistics.mean(line["time"] for line in metrics if "time" in line)
     return Result(
-        label,
+        args.label,
         data.name,
+        cores,
         minutes,
         round(minutes_taken, 1),
         summary["steps"],
@@ -60,7 +64,7 @@ def train_and_score(checkout: Path, label: str, data: Path, minutes: float, outp
 
 
 def plot(results: list[Result], path: Path) -> None:
-    """Draw AP against minutes, for the runs of one dataset."""
+    """Draw AP against minutes, for the runs of one dataset on one number of cores."""
     figure = Figure(figsize=(5, 3.2), layout="constrained")
     axes = figure.subplots()
     labels = dict.fromkeys(each.label for each in results)
@@ -82,22 +86,24 @@ def main() -> None:
     add("--results", type=Path, help="to go on from (default: in OUTPUT)")
     add("--checkout", type=Path, default=Path(__file__).parents[1], help="of the version to run")
     add("--label", default="this version", help="its name in the table and the plot")
+    add("--set", nargs="+", default=[], metavar="KEY VALUE", help="config overrides")
     args = parser.parse_args()
 
-    output = args.output.absolute()
+    output, cores = args.output, len(os.sched_getaffinity(0))
     output.mkdir(parents=True, exist_ok=True)
     file = args.results or output / "results.jsonl"
     file.touch()
     results = [Result(**json.loads(line)) for line in file.read_text().splitlines()]
     for data in map(Path.resolve, args.data):
         for minutes in args.minutes:
-            done = {(each.label, each.dataset, each.minutes) for each in results}
-            if (args.label, data.name, minutes) not in done:
-                results.append(train_and_score(args.checkout, args.label, data, minutes, output))
+            done = {(each.label, each.dataset, each.cores, each.minutes) for each in results}
+            if (args.label, data.name, cores, minutes) not in done:
+                results.append(train_and_score(args, data, cores, minutes))
                 with file.open("a") as lines:
                     print(json.dumps(asdict(results[-1])), file=lines)
-        plot([each for each in results if each.dataset == data.name], output / f"{data.name}.png")
-    results.sort(key=lambda each: (each.dataset, each.minutes))
+        comparable = [each for each in results if (each.dataset, each.cores) == (data.name, cores)]
+        plot(comparable, output / f"{data.name}.png")
+    results.sort(key=lambda each: (each.dataset, each.cores, each.minutes))
     print(tabulate(map(asdict, results), "keys", "github"))
 
 
