@@ -35,8 +35,7 @@ MAX_MEASURING_SECONDS = 30
 def measure_speed(plan: Plan, overridden_keys: Collection[str]) -> Timings:
     """Time a few steps and predictions. Return the timings of the slowest rank."""
     plan = dataclasses.replace(plan, cfg=with_more_positives(plan.cfg))
-    _, jitter, _ = timing_key(plan.cfg)
-    images = 48 if jitter else 24  # Each new input shape is slow once.
+    images = 48 if timing_key(plan.cfg).jitter else 24  # Each new input shape is slow once.
     steps = max(images // min(plan.cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), 4), 6)
     of_each_rank = all_gather(dry_run(plan, overridden_keys, steps))
     return Timings(*map(max, zip(*of_each_rank, strict=True)))

@@ -15,7 +15,7 @@ from ..config.load import UserConfig
 from ..config.nodes import with_overrides
 from ..utils.comm import all_gather
 from ..utils.logs import logger
-from .cost import Timings, TrainingCost, timing_key
+from .cost import TimingKey, Timings, TrainingCost, timing_key
 
 #: Even 15% over, this stays under 25 minutes.
 DEFAULT_MINUTES = 21
@@ -109,7 +109,7 @@ class TimeBudget:
     ) -> None:
         self.cfg, self.images, self.started, self.measure = cfg, images, started, measure
         self.minutes, self.uses_all_time = minutes or DEFAULT_MINUTES, minutes is not None
-        self.measured: dict[tuple[int, float, int], Timings] = {}
+        self.measured: dict[TimingKey, Timings] = {}
 
     def seconds_left(self) -> float:
         """Return the time for training. Downloads and checks take at most half of it away."""
@@ -127,8 +127,8 @@ class TimeBudget:
         """Estimate how many steps fit at a short side of `size`, from the first measurement."""
         if not self.measured:
             self.timings()
-        (measured_size, *_), timings = next(iter(self.measured.items()))
-        timings = timings.scaled(size / measured_size if measured_size else 1)
+        key, timings = next(iter(self.measured.items()))
+        timings = timings.scaled(size / key.size if key.size else 1)
         cost = TrainingCost.of(self.cfg, self.images, timings)
         if not with_flips:
             cost = dataclasses.replace(cost, views=1)

@@ -4,16 +4,19 @@ import math
 import os
 from pathlib import Path
 
+import numpy as np
 from detectron2.utils import comm
 
 from ..config.dependent_keys import largest_size
 from ..config.load import load_config
 from ..config.nodes import get_key
+from ..data.samples import Record
 from ..pretrained.weights import Weights
 from .cost import features_are_reused
 from .model_rules import LIGHT_HEADS_CONFIG, set_batch_size
 from .rules import Rules
-from .time_budget import Deadline, TimeBudget
+from .statistics import DatasetStatistics, object_counts
+from .time_budget import MIN_STEPS, Deadline, TimeBudget
 
 #: From this many epochs on, a model would overfit without augmentation.
 AUGMENTATION_EPOCHS = 8
@@ -30,6 +33,8 @@ METHOD_KEYS = (
     "MODEL.RESNETS.NORM",
     "SOLVER.FROZEN_ITERS",
 )
+#: Crops have half of each side. They suit images of at least this size and number of objects.
+CROP_FRACTION, MIN_SIZE_TO_CROP, MIN_OBJECTS_TO_CROP = 0.5, 256, 16
 MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -117,6 +122,25 @@ def choose_jitter(rules: Rules, images: int, budget: TimeBudget | None) -> None:
         "Jitter",
         f"{'scale and colour' if strength else 'none'}, for about {epochs:.1f} epochs",
     )
+
+
+def choose_crops(
+    rules: Rules, data: DatasetStatistics, records: list[Record], budget: TimeBudget
+) -> None:
+    """In a short run on a CPU, train on crops of images that are full of small objects.
+
+    A crop still holds several objects, and about twice as many steps fit.
+    """
+    cfg = rules.cfg
+    if cfg.MODEL.DEVICE != "cpu" or cfg.INPUT.TILE or cfg.SOLVER.FEATURE_CACHE_MB:
+        return
+    if rules.user_sets("INPUT.CROP") or largest_size(cfg.INPUT.MIN_SIZE_TRAIN) < MIN_SIZE_TO_CROP:
+        return
+    is_crowded = np.median(object_counts(records)) >= MIN_OBJECTS_TO_CROP
+    objects_fit = data.object_size(0.95) <= CROP_FRACTION / 2
+    if is_crowded and objects_fit and expected_steps(rules, data.images, budget) < MIN_STEPS:
+        reason = "half of each side, for more steps on these crowded images"
+        rules.set_defaults({"INPUT.CROP_FRACTION": CROP_FRACTION}, "Crops", reason)
 
 
 def choose_steps(rules: Rules, budget: TimeBudget) -> Deadline | None:
