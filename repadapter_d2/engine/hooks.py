@@ -26,6 +26,7 @@ from ..utils.logs import logger
 from ..utils.progress import SECONDS_BETWEEN_LOG_LINES
 from ..utils.signals import STOP_SIGNALS
 from .checkpointing import Checkpointer
+from .time_left import RECENT_STEPS, TimeLeft
 from .trainer import LOG_PERIOD
 
 
@@ -108,8 +109,7 @@ class TimeBudgetHook(HookBase):
         """Change the run's length if, at the recent speed, it would end too early or too late."""
         trainer, now = self.trainer, monotonic()
         recent = self.step_seconds[-2 * self.period :]
-        planned = deadline.training.seconds(step) - deadline.training.seconds(step - len(recent))
-        seconds, slowdown = statistics.mean(recent), sum(recent) / planned
+        seconds, slowdown = statistics.mean(recent), deadline.slowdown(step, recent)
         offsets = (deadline.tolerance, 0, -deadline.tolerance)
         shortest, length, longest = from_main_rank(
             [deadline.longest_run(step, slowdown, now + offset) for offset in offsets]
@@ -165,7 +165,8 @@ class ProgressHook(HookBase):
     #: The log says so, once, if more than this fraction of the steps' time is spent on loading.
     MAX_WAITING_FRACTION = 0.3
 
-    def __init__(self, metrics: Path) -> None:
+    def __init__(self, metrics: Path, time_left: TimeLeft) -> None:
+        self.time_left = time_left
         self.path, self.writers = metrics, [JSONWriter(str(metrics))]
         if importlib.util.find_spec("tensorboard"):
             self.writers.append(TensorboardXWriter(str(metrics.with_name("tensorboard"))))
@@ -184,6 +185,8 @@ class ProgressHook(HookBase):
             total=self.trainer.max_iter,
             leave=False,
             disable=None,  # Only on a terminal.
+            # Without tqdm's own estimate of the time left, which takes all steps to cost the same.
+            bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}, {rate_fmt}{postfix}]",
         )
         self.cleanup.enter_context(self.bar)
 
@@ -196,8 +199,9 @@ class ProgressHook(HookBase):
         trainer, storage = self.trainer, self.trainer.storage
         step, total = trainer.iter + 1, trainer.max_iter
         loss = f"loss {storage.history('total_loss').median(LOG_PERIOD):.3f}"
+        eta = f"ETA {timedelta(seconds=round(self.time_left.seconds()))}"
         self.bar.total = total
-        self.bar.set_postfix_str(loss, refresh=False)
+        self.bar.set_postfix_str(f"{loss}, {eta}", refresh=False)
         self.bar.update()
         if step % LOG_PERIOD == 0 or trainer.checkpoint_is_due(step):
             self.write_metrics()
@@ -205,10 +209,10 @@ class ProgressHook(HookBase):
             self.report_waiting()
         if monotonic() - self.last_logged >= SECONDS_BETWEEN_LOG_LINES and step < total:
             self.last_logged = monotonic()
-            seconds = storage.history("time").avg(100)
+            seconds = storage.history("time").avg(RECENT_STEPS)
             logger.info(
                 f"step {step}/{total}  {loss}  learning rate {storage.history('lr').latest():.2g}  "
-                f"{seconds:.2f} s/step  ETA {timedelta(seconds=round(seconds * (total - step)))}"
+                f"{seconds:.2f} s/step  {eta}"
             )
 
     def report_waiting(self) -> None:

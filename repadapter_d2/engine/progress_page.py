@@ -8,6 +8,7 @@ from detectron2.engine import HookBase
 from ..evaluation.report import TrainingProgress, write_training_page
 from ..runs.folder import RunFolder
 from ..utils.errors import UserError
+from .time_left import TimeLeft
 from .trainer import LOG_PERIOD, Trainer
 
 SECONDS_BETWEEN_PAGES = 30
@@ -23,21 +24,16 @@ def training_progress(
 class ProgressPageHook(HookBase):
     """Rewrites the page after each checkpoint, and now and then between. It reads metrics.json."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: RunFolder, time_left: TimeLeft) -> None:
+        self.folder, self.time_left = folder, time_left
         self.last_written: float | None = None
-
-    def before_train(self) -> None:
-        self.started = monotonic()
 
     def after_step(self) -> None:
         trainer, step, now = self.trainer, self.trainer.iter + 1, monotonic()
         is_stale = self.last_written is None or now - self.last_written >= SECONDS_BETWEEN_PAGES
         is_due = (is_stale and step % LOG_PERIOD == 0) or trainer.checkpoint_is_due(step)
         if is_due and step < trainer.max_iter:
-            # By the wall clock, so that validations count too.
-            seconds_per_step = (now - self.started) / (step - trainer.start_iter)
-            seconds_left = seconds_per_step * (trainer.max_iter - step)
+            seconds_left = self.time_left.seconds()
             write_training_page(training_progress(trainer, self.folder, step, seconds_left))
             self.last_written = now
 

@@ -24,6 +24,7 @@ from .checkpointing import Checkpointer
 from .hooks import CheckpointHook, LossNormaliser, ProgressHook, StopSignalHook, TimeBudgetHook
 from .preview import write_batch_preview
 from .progress_page import ProgressPageHook, training_progress
+from .time_left import TimeLeft
 from .trainer import Trainer
 
 SUMMARY_FORMAT = 2
@@ -75,9 +76,10 @@ def run_training(plan: Plan, user_hooks: Sequence[HookBase]) -> None:
         if trainer.start_iter < trainer.max_iter:  # It was chosen for a model that is now replaced.
             folder.threshold.unlink(missing_ok=True)
         write_batch_preview(folder.path / "batch.jpg", trainer.data, cfg)
-        trainer.register_hooks([ProgressHook(folder.metrics)])
+        time_left = TimeLeft(plan.deadline)
+        trainer.register_hooks([time_left, ProgressHook(folder.metrics, time_left)])
         if cfg.DATASETS.TEST:  # Otherwise no report would replace the page at the end.
-            trainer.register_hooks([ProgressPageHook(folder)])
+            trainer.register_hooks([ProgressPageHook(folder, time_left)])
     trainer.train(plan.checkpoint.hooks if plan.checkpoint else {})
     if comm.is_main_process():
         write_results(folder, trainer, checkpointer)

@@ -48,18 +48,22 @@ class Deadline(NamedTuple):
     training: TrainingCost
     pauses: list[PeriodicCost]
 
+    def slowdown(self, done: int, recent_seconds: list[float]) -> float:
+        """Return the time that the last of `done` steps took, over the time planned for them."""
+        planned = self.training.seconds(done) - self.training.seconds(done - len(recent_seconds))
+        return sum(recent_seconds) / planned
+
+    def seconds_left(self, done: int, length: int, slowdown: float) -> float:
+        """Return the time from step `done` to the end of a run of `length` steps."""
+        steps = self.training.seconds(length) - self.training.seconds(done)
+        return slowdown * (steps + sum(each.between(done, length) for each in self.pauses))
+
     def longest_run(self, done: int, slowdown: float, now: float) -> int:
-        """Return the largest MAX_ITER that ends in time, when `done` steps are done at `now`.
-
-        `slowdown` is the time that work takes now, over the time that was measured for it.
-        """
-
-        def remaining_seconds(length: int) -> float:
-            steps = self.training.seconds(length) - self.training.seconds(done)
-            return slowdown * (steps + sum(each.between(done, length) for each in self.pauses))
-
+        """Return the largest MAX_ITER that ends in time, when `done` steps are done at `now`."""
         lengths = range(done + 1, self.max_steps + 1)
-        return done + bisect.bisect(lengths, self.at - now, key=remaining_seconds)
+        return done + bisect.bisect(
+            lengths, self.at - now, key=lambda length: self.seconds_left(done, length, slowdown)
+        )
 
 
 class Schedule(NamedTuple):
