@@ -24,8 +24,8 @@ JITTER = 0.2
 NO_FLIPS = {"INPUT.RANDOM_FLIP": "none", "INPUT.VERTICAL_FLIP": False, "INPUT.QUARTER_TURNS": False}
 #: New heads have learned most of what frozen features offer after this many steps and epochs.
 FROZEN_STEPS, FROZEN_EPOCHS = 800, 8
-#: A second phase of fewer steps is not worth its time.
-MIN_ADAPTING_STEPS = 300
+#: A shorter second phase may not win back what it loses by raising the learning rate again.
+MIN_ADAPTING_STEPS, MIN_ADAPTING_EPOCHS = 300, 2
 #: A user who sets one of these has said how the ResNet trains, from the first step.
 METHOD_KEYS = (
     "MODEL.TRANSFER.",
@@ -88,9 +88,11 @@ def choose_phases(rules: Rules, images: int, budget: TimeBudget | None) -> None:
     cfg = rules.cfg
     if rules.user_sets(*METHOD_KEYS):
         return
-    frozen_steps = max(FROZEN_STEPS, math.ceil(FROZEN_EPOCHS * images / cfg.SOLVER.IMS_PER_BATCH))
+    steps_per_epoch = images / cfg.SOLVER.IMS_PER_BATCH
+    frozen_steps = max(FROZEN_STEPS, math.ceil(FROZEN_EPOCHS * steps_per_epoch))
+    adapting_steps = max(MIN_ADAPTING_STEPS, MIN_ADAPTING_EPOCHS * steps_per_epoch)
     cfg.MODEL.TRANSFER.METHOD, cfg.SOLVER.FROZEN_ITERS = "rep_adapter", frozen_steps
-    if expected_steps(rules, images, budget) >= frozen_steps + MIN_ADAPTING_STEPS:
+    if expected_steps(rules, images, budget) >= frozen_steps + adapting_steps:
         rules.reasons["Phases"] = (
             f"{frozen_steps} steps with the ResNet frozen, then Rep-Adapter on res4 and res5"
         )

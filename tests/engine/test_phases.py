@@ -13,7 +13,9 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_resnet_backbone
 
 import repadapter_d2
+from repadapter_d2.config.defaults import default_config
 from repadapter_d2.config.load import read_user_config
+from repadapter_d2.config.nodes import with_overrides
 from repadapter_d2.engine.frozen_backbone import FrozenBackbone
 from repadapter_d2.modeling.builders import find_resnet
 from repadapter_d2.modeling.detector import build_detector
@@ -26,6 +28,7 @@ from repadapter_d2.planner.model_rules import (
 from repadapter_d2.planner.plan import plan_new_run
 from repadapter_d2.planner.rules import Rules
 from repadapter_d2.planner.statistics import DatasetStatistics
+from repadapter_d2.planner.training_rules import choose_phases
 from repadapter_d2.runs import load as model_loading
 from repadapter_d2.utils.errors import Interrupted, UserError
 
@@ -174,6 +177,19 @@ def test_a_long_run_adapts_after_the_frozen_phase(plan):
     frozen, total = cfg.SOLVER.FROZEN_ITERS, cfg.SOLVER.MAX_ITER
     assert (cfg.MODEL.TRANSFER.METHOD, frozen, cfg.INPUT.SCALE_JITTER) == ("rep_adapter", 800, 0.2)
     assert 0.9 * 3600 < total * 0.2 + (total - frozen) * 4 * 0.6 < 3600
+
+
+@pytest.mark.parametrize(
+    "images, steps, frozen_steps",
+    [(100, 1099, 0), (100, 1100, 800), (2500, 5350, 0), (2500, 6249, 0), (2500, 6250, 5000)],
+)
+def test_a_second_phase_needs_300_steps_and_2_epochs(images, steps, frozen_steps):
+    settings = {"SOLVER.MAX_ITER": steps, "SOLVER.IMS_PER_BATCH": 4}
+    cfg = with_overrides(default_config(), settings)
+    cfg.defrost()
+    choose_phases(Rules(cfg, settings), images, budget=None)
+    method = "rep_adapter" if frozen_steps else "frozen"
+    assert (method, frozen_steps) == (cfg.MODEL.TRANSFER.METHOD, cfg.SOLVER.FROZEN_ITERS)
 
 
 @pytest.mark.parametrize("method", ["rep_adapter", "finetune", "frozen"])
