@@ -164,7 +164,9 @@ class TimeBudget:
         pauses = int(min(max(CHECKPOINT_TIME_FRACTION * seconds / pause, 1), MAX_CHECKPOINTS))
         for_training = max(seconds - pauses * pause, seconds / 2)
         steps = bisect.bisect(range(1, max_steps + 1), for_training, key=cost.seconds)
-        period = max(math.ceil(steps / pauses), 1)
+        # The run ends three quarters into its last period. At the very end of it, a run that grew
+        # by a few steps would be validated there, and again at its new end.
+        period = max(math.ceil(steps / (pauses - 0.25)), 1)
 
         deadline = None
         if pause > seconds / 2:
