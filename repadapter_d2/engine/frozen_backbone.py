@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import ResNet, build_resnet_backbone
 from torch import Tensor
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from ..layers.norms import convolution_dtype
 from ..methods import build_method
 from ..methods.base import conv_layers
 from ..modeling.builders import memory_format
@@ -35,9 +35,18 @@ class CompactFeatures(NamedTuple):
         scale = features.amax((2, 3), keepdim=True).float().clamp(min=1e-12) / 255
         return cls((features / scale).round().to(torch.uint8), scale)
 
-    def expand(self) -> Tensor:
-        """Return the features as floats again."""
-        return self.levels * self.scale
+
+def padded_batch(
+    images: list[CompactFeatures], height: int, width: int, layout: torch.memory_format
+) -> Tensor:
+    """Return the images' features as one batch of floats, padded with zeros to this size."""
+    scales = torch.cat([image.scale for image in images])
+    # In the type and layout that the FPN's convolutions take, as each conversion is a slow copy.
+    shape, dtype = (*scales.shape[:2], height, width), convolution_dtype(scales)
+    batch = torch.empty(shape, dtype=dtype, device=scales.device, memory_format=layout).zero_()
+    for padded, (levels, _) in zip(batch, images, strict=True):
+        padded[:, : levels.shape[2], : levels.shape[3]] = levels[0]
+    return batch.mul_(scales.to(dtype))
 
 
 class FrozenBackbone:
@@ -50,6 +59,7 @@ class FrozenBackbone:
     def __init__(self, resnet: ResNet, cfg: CfgNode) -> None:
         self.resnet, self.folded = resnet, folded_copy(resnet, cfg)
         self.strides = {name: shape.stride for name, shape in resnet.output_shape().items()}
+        self.layout = memory_format(cfg)
         self.uses_cache = cfg.SOLVER.FEATURE_CACHE_MB > 0
         self.free_bytes = cfg.SOLVER.FEATURE_CACHE_MB << 20
         self.cache: dict[Any, dict[str, CompactFeatures]] = {}
@@ -74,9 +84,8 @@ class FrozenBackbone:
         features = {}
         for name, stride in self.strides.items():
             height, width = (-(-side // stride) for side in batch.shape[2:])
-            maps = [each[name].expand() for each in per_image]
-            padded = [F.pad(x, (0, width - x.shape[3], 0, height - x.shape[2])) for x in maps]
-            features[name] = torch.cat(padded)
+            stage = [each[name] for each in per_image]
+            features[name] = padded_batch(stage, height, width, self.layout)
         return features
 
     def compute(self, batch: Tensor) -> dict[str, Tensor]:

@@ -11,12 +11,13 @@ from detectron2.data.detection_utils import read_image
 from detectron2.engine import HookBase
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_resnet_backbone
+from detectron2.structures import ImageList
 
 import repadapter_d2
 from repadapter_d2.config.defaults import default_config
 from repadapter_d2.config.load import read_user_config
 from repadapter_d2.config.nodes import with_overrides
-from repadapter_d2.engine.frozen_backbone import FrozenBackbone
+from repadapter_d2.engine.frozen_backbone import CompactFeatures, FrozenBackbone, padded_batch
 from repadapter_d2.modeling.builders import find_resnet
 from repadapter_d2.modeling.detector import build_detector
 from repadapter_d2.planner.cost import Timings, TrainingCost
@@ -74,6 +75,19 @@ def test_the_frozen_features_are_the_resnets_own(scenes, megabytes):
         for name, features in frozen.features(images).items():
             assert_close(features, expected[name], 0.51 / 255 if megabytes else 1e-5)
     assert frozen.computed == (2 if megabytes else 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cached_features_of_different_sizes_are_padded_with_zeros(device, dtype):
+    first, second = torch.rand(1, 5, 3, 6, device=device), torch.rand(1, 5, 4, 2, device=device)
+    cached = [CompactFeatures.of(first), CompactFeatures.of(second)]
+    with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        batch = padded_batch(cached, 4, 6, torch.channels_last)
+    expected = ImageList.from_tensors([first[0], second[0]]).tensor
+    assert batch.dtype == dtype and batch.is_contiguous(memory_format=torch.channels_last)
+    assert not batch[expected == 0].any()
+    rounding = 0.5 / 255 + 2 * torch.finfo(dtype).eps
+    torch.testing.assert_close(batch.float(), expected, rtol=0, atol=rounding)
 
 
 @pytest.mark.slow
