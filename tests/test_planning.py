@@ -137,35 +137,10 @@ def test_by_default_the_data_or_25_minutes_limit_the_steps_and_jitter_needs_many
     assert 15 < slow.SOLVER.MAX_ITER * 5 / 60 < 25 / 1.15 and slow.INPUT.SCALE_JITTER == 0
 
 
-@pytest.mark.parametrize(
-    ("count", "box", "minutes", "options", "fraction"),
-    [
-        (20, 20, 5, {}, 0.5),
-        (5, 20, 5, {}, 1),
-        (20, 200, 5, {}, 1),
-        (20, 20, 60, {}, 1),
-        (20, 20, 5, {"INPUT.CROP.ENABLED": True}, 1),
-        (20, 20, 5, {"INPUT.CROP_FRACTION": 1.0}, 1),
-    ],
-)
-def test_crops_are_for_short_runs_on_many_small_objects(
-    tmp_path, count, box, minutes, options, fraction
-):
-    data = write_set(tmp_path, box=(box, box), count=count)
-    keys = planned(data, options | {"INPUT.MIN_SIZE_TEST": 256}, minutes, step=1).cfg.INPUT
-    assert (fraction, (256,)) == (keys.CROP_FRACTION, keys.MIN_SIZE_TRAIN)
-
-
-def test_the_steps_on_crops_are_timed_on_crops(tmp_path):
-    options = {"MODEL.WEIGHTS": "", "MODEL.DEVICE": "cpu", "OUTPUT_DIR": tmp_path / "run"}
-    user = read_user_config(None, options, write_set(tmp_path, box=(20, 20), count=20), 5)
-    plan = plan_new_run(user, lambda draft: Timings(2 * draft.cfg.INPUT.CROP_FRACTION, 0.01, 0.1))
-    assert 250 < plan.cfg.SOLVER.MAX_ITER < 300
-
-
 @pytest.mark.parametrize(("weights", "frozen"), [(None, 2), ("", 0)])
 def test_a_cpu_gets_its_own_heads_and_freezes_only_what_is_pretrained(tmp_path, weights, frozen):
-    model = planned(write_set(tmp_path, box=(16, 16)), {"MODEL.WEIGHTS": weights}).cfg.MODEL
+    options = {"MODEL.WEIGHTS": weights, "MODEL.TRANSFER.METHOD": "rep_adapter"}
+    model = planned(write_set(tmp_path, box=(16, 16)), options).cfg.MODEL
     assert (model.ROI_BOX_HEAD.NUM_CONV, model.RPN.ANCHORS_PER_OBJECT) == (2, 8)
     assert model.RESNETS.DEPTH == 18
     assert frozen == model.BACKBONE.FREEZE_AT

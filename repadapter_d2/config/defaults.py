@@ -85,8 +85,6 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.INPUT.COLOR_JITTER = 0.0
     # The training size varies by up to this fraction.
     cfg.INPUT.SCALE_JITTER = 0.0
-    # Train on a random crop of the resized image, with this fraction of its height and width.
-    cfg.INPUT.CROP_FRACTION = 1.0
     # The values that become 0 and 255 in high bit depth images. Filled from the data.
     cfg.INPUT.PIXEL_RANGE = ()
     # Which bands of each image the model sees, counted from 1: three for RGB, or one for grey.

@@ -29,7 +29,7 @@ DATASET_SPECIFIC_KEYS = (
 )
 
 #: Keys that stored configs may still hold. They have no effect.
-REMOVED_KEYS = ("MODEL.WEIGHTS_FALLBACK",)
+REMOVED_KEYS = ("MODEL.WEIGHTS_FALLBACK", "INPUT.CROP_FRACTION")
 
 #: What the planner starts from when the user names no config file.
 AUTO_CONFIG_BASE = "custom/faster_rcnn_R_18_FPN.yaml"

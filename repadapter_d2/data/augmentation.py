@@ -23,8 +23,6 @@ def add_our_augmentations(stock: list[Any], keys: CfgNode) -> list[Any]:
             sizes = min(keys.MIN_SIZE_TRAIN) * down, max(keys.MIN_SIZE_TRAIN) * up
             augmentation = RandomSize(*sizes, round(keys.MAX_SIZE_TRAIN * up))
         augmentations.append(augmentation)
-        if keys.CROP_FRACTION < 1:
-            augmentations.append(RandomCrop(keys.CROP_FRACTION))
         # Before the flips, whose reversed arrays are slow to read.
         if keys.COLOR_JITTER:
             augmentations.append(ColorJitter(keys.COLOR_JITTER))
@@ -33,24 +31,6 @@ def add_our_augmentations(stock: list[Any], keys: CfgNode) -> list[Any]:
     if keys.QUARTER_TURNS:
         augmentations.append(RandomRotate90())
     return augmentations
-
-
-class Crop(T.CropTransform):
-    """Moves polygons without cutting them, which needs Shapely and spoils self-crossing ones."""
-
-    apply_polygons = T.Transform.apply_polygons
-
-
-class RandomCrop(T.Augmentation):
-    """Keeps a `fraction` of the height and of the width, at a random place."""
-
-    def __init__(self, fraction: float) -> None:
-        self.fraction = fraction
-
-    def get_transform(self, image: np.ndarray) -> T.Transform:
-        sides = np.array(image.shape[1::-1])
-        crop_sides = np.ceil(self.fraction * sides).astype(int)
-        return Crop(*np.random.randint(sides - crop_sides + 1).tolist(), *crop_sides.tolist())
 
 
 class ColorJitter(T.Augmentation):

@@ -90,15 +90,13 @@ def features_are_reused(cfg: CfgNode) -> bool:
     keys = cfg.INPUT
     # The first of two phases leaves the jitter out.
     has_jitter = (keys.SCALE_JITTER or keys.COLOR_JITTER) and not cfg.SOLVER.FROZEN_ITERS
-    has_crops = keys.CROP.ENABLED or keys.CROP_FRACTION < 1
-    return bool(cfg.SOLVER.FEATURE_CACHE_MB) and not (has_jitter or has_crops)
+    return bool(cfg.SOLVER.FEATURE_CACHE_MB) and not (has_jitter or keys.CROP.ENABLED)
 
 
 class TimingKey(NamedTuple):
     """What changes a measurement while a run is planned."""
 
     size: int
-    crop_fraction: float
     jitter: float
     batch_size: int
 
@@ -108,4 +106,4 @@ def timing_key(cfg: CfgNode) -> TimingKey:
     # A run that starts frozen is measured in that phase, which has no jitter.
     jitter = 0.0 if cfg.SOLVER.FROZEN_ITERS else keys.SCALE_JITTER
     size = largest_size(keys.MIN_SIZE_TRAIN)
-    return TimingKey(size, keys.CROP_FRACTION, jitter, cfg.SOLVER.IMS_PER_BATCH)
+    return TimingKey(size, jitter, cfg.SOLVER.IMS_PER_BATCH)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from ..config.dependent_keys import SIZE_KEYS, follow_length, largest_size
@@ -36,6 +37,13 @@ ARCHITECTURE_PREFIXES = (
     "MODEL.ROI_KEYPOINT_HEAD.",
 )
 RESNET_SHAPE = ("MODEL.RESNETS.DEPTH", "MODEL.RESNETS.RES2_OUT_CHANNELS")
+#: A user who sets one of these has said how the ResNet trains, from the first step.
+METHOD_KEYS = (
+    "MODEL.TRANSFER.",
+    "MODEL.BACKBONE.FREEZE_AT",
+    "MODEL.RESNETS.NORM",
+    "SOLVER.FROZEN_ITERS",
+)
 #: The light heads start at a stride of 8, so small objects must be at least this many pixels wide.
 LIGHT_HEADS_OBJECT_SIZE = 24
 #: Small objects that are this wide even at the smallest image size need no stride under 16.
@@ -65,15 +73,30 @@ def choose_task(rules: Rules, has_masks: bool) -> None:
         rules.reasons["Task"] = "boxes, as not every object has a mask"
 
 
-def suits_light_heads(rules: Rules, data: DatasetStatistics) -> bool:
-    """Return whether a CPU should train light heads on a deep ResNet, from its third stage up.
-
-    Small objects gain more from a shallow ResNet, which leaves time for the finest level.
-    """
+def may_start_frozen(rules: Rules) -> bool:
+    """Return whether a CPU trains, and the user left the method open or asked to start frozen."""
     cfg = rules.cfg
-    if cfg.MODEL.DEVICE != "cpu" or cfg.MODEL.KEYPOINT_ON or cfg.INPUT.TILE:
+    asks_for_it = cfg.MODEL.TRANSFER.METHOD == "frozen" or cfg.SOLVER.FROZEN_ITERS > 0
+    return cfg.MODEL.DEVICE == "cpu" and (asks_for_it or not rules.user_sets(*METHOD_KEYS))
+
+
+def is_plain_rcnn_on_cpu(cfg: CfgNode) -> bool:
+    """Return whether a CPU trains Faster or Mask R-CNN, on whole images and with no keypoints."""
+    is_rcnn = cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN"
+    return is_rcnn and cfg.MODEL.DEVICE == "cpu" and not (cfg.MODEL.KEYPOINT_ON or cfg.INPUT.TILE)
+
+
+def suits_resnet_50(rules: Rules, data: DatasetStatistics) -> bool:
+    """Return whether a CPU has time for a ResNet-50: it must start frozen, or have light heads."""
+    if not is_plain_rcnn_on_cpu(rules.cfg):
         return False
-    if cfg.MODEL.META_ARCHITECTURE != "GeneralizedRCNN" or rules.user_sets(*LEVEL_KEYS):
+    return may_start_frozen(rules) or suits_light_heads(rules, data)
+
+
+def suits_light_heads(rules: Rules, data: DatasetStatistics) -> bool:
+    """Return whether a CPU should train light heads, which lack the level for small objects."""
+    cfg = rules.cfg
+    if not is_plain_rcnn_on_cpu(cfg) or rules.user_sets(*LEVEL_KEYS):
         return False
     for key in rules.overridden_keys & SIZE_KEYS.keys():
         if 0 < data.small_object * largest_size(get_key(cfg, key)) < MIN_OBJECT_SIZE:
@@ -109,7 +132,7 @@ def choose_model(rules: Rules, data: DatasetStatistics, minutes: float | None) -
         if not rules.user_sets("MODEL.RESNETS.NORM"):  # Only the FPN has statistics to estimate.
             rules.set_defaults({"TEST.PRECISE_BN.NUM_ITER": CPU_PRECISE_BN_BATCHES})
         rules.reasons["Model"] = "ResNet-18 with narrow heads, which a CPU trains in time"
-        if suits_light_heads(rules, data) and not rules.user_sets("MODEL.WEIGHTS", *RESNET_SHAPE):
+        if suits_resnet_50(rules, data) and not rules.user_sets("MODEL.WEIGHTS", *RESNET_SHAPE):
             cfg.MODEL.WEIGHTS = load_config(LIGHT_HEADS_CONFIG).MODEL.WEIGHTS
     else:
         rules.copy_keys(load_config(GPU_CONFIG), ("MODEL.", "SOLVER."))
@@ -153,7 +176,7 @@ def follow_weights(
         rules.set_defaults(
             {"MODEL.RESNETS.DEPTH": layers, "MODEL.RESNETS.RES2_OUT_CHANNELS": width}
         )
-    if heads or rules.user_sets("MODEL.WEIGHTS"):
+    if heads or layers >= 50 or rules.user_sets("MODEL.WEIGHTS"):
         rules.reasons["Model"] = f"ResNet-{layers}{heads}, starting from {source}"
 
 

@@ -57,7 +57,6 @@ from .statistics import DatasetStatistics
 from .throughput import choose_batch_size, choose_workers
 from .time_budget import Deadline, TimeBudget, time_decides_length
 from .training_rules import (
-    choose_crops,
     choose_frozen_start,
     choose_jitter,
     choose_phases,
@@ -177,8 +176,6 @@ def plan_new_run(
             choose_phases(rules, images, budget)
             drop_flips_if_short(rules, images, budget)
         choose_jitter(rules, images, budget)
-        if budget:
-            choose_crops(rules, statistics, records, budget)
     if auto_config and try_batch_sizes:
         draft = Plan(cfg, weights=weights, augmentations=augmentations)
         choose_batch_size(rules, images, budget, partial(try_batch_sizes, draft))

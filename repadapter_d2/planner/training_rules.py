@@ -4,19 +4,16 @@ import math
 import os
 from pathlib import Path
 
-import numpy as np
 from detectron2.utils import comm
 
 from ..config.dependent_keys import largest_size
 from ..config.load import load_config
 from ..config.nodes import get_key
-from ..data.samples import Record
 from ..pretrained.weights import Weights
 from .cost import features_are_reused
-from .model_rules import LIGHT_HEADS_CONFIG, set_batch_size
+from .model_rules import LIGHT_HEADS_CONFIG, METHOD_KEYS, may_start_frozen, set_batch_size
 from .rules import Rules
-from .statistics import DatasetStatistics, object_counts
-from .time_budget import MIN_STEPS, Deadline, TimeBudget
+from .time_budget import Deadline, TimeBudget
 
 #: From this many epochs on, a model would overfit without augmentation.
 AUGMENTATION_EPOCHS = 8
@@ -26,15 +23,6 @@ NO_FLIPS = {"INPUT.RANDOM_FLIP": "none", "INPUT.VERTICAL_FLIP": False, "INPUT.QU
 FROZEN_STEPS, FROZEN_EPOCHS = 800, 8
 #: A shorter second phase may not win back what it loses by raising the learning rate again.
 MIN_ADAPTING_STEPS, MIN_ADAPTING_EPOCHS = 300, 2
-#: A user who sets one of these has said how the ResNet trains, from the first step.
-METHOD_KEYS = (
-    "MODEL.TRANSFER.",
-    "MODEL.BACKBONE.FREEZE_AT",
-    "MODEL.RESNETS.NORM",
-    "SOLVER.FROZEN_ITERS",
-)
-#: Crops have half of each side. They suit images of at least this size and number of objects.
-CROP_FRACTION, MIN_SIZE_TO_CROP, MIN_OBJECTS_TO_CROP = 0.5, 256, 16
 MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -44,12 +32,10 @@ def choose_frozen_start(rules: Rules, weights: Weights | None) -> bool:
     `choose_phases` may let it train later on, once the image size and the speed are known.
     """
     cfg = rules.cfg
-    if not (weights and cfg.MODEL.DEVICE == "cpu" and cfg.MODEL.RESNETS.DEPTH >= 50):
+    if not (weights and cfg.MODEL.RESNETS.DEPTH >= 50 and may_start_frozen(rules)):
         return False
     if not rules.user_sets(*METHOD_KEYS):
         cfg.MODEL.TRANSFER.METHOD = "frozen"
-    if cfg.MODEL.TRANSFER.METHOD != "frozen" and not cfg.SOLVER.FROZEN_ITERS:
-        return False
     recipe = load_config(LIGHT_HEADS_CONFIG)
     rules.copy_keys(recipe, ("MODEL.BACKBONE.FREEZE_AT", "SOLVER.WARMUP_ITERS", "TEST.PRECISE_BN."))
     set_batch_size(rules, recipe.SOLVER.IMS_PER_BATCH)
@@ -124,25 +110,6 @@ def choose_jitter(rules: Rules, images: int, budget: TimeBudget | None) -> None:
         "Jitter",
         f"{'scale and colour' if strength else 'none'}, for about {epochs:.1f} epochs",
     )
-
-
-def choose_crops(
-    rules: Rules, data: DatasetStatistics, records: list[Record], budget: TimeBudget
-) -> None:
-    """In a short run on a CPU, train on crops of images that are full of small objects.
-
-    A crop still holds several objects, and about twice as many steps fit.
-    """
-    cfg = rules.cfg
-    if cfg.MODEL.DEVICE != "cpu" or cfg.INPUT.TILE or cfg.SOLVER.FEATURE_CACHE_MB:
-        return
-    if rules.user_sets("INPUT.CROP") or largest_size(cfg.INPUT.MIN_SIZE_TRAIN) < MIN_SIZE_TO_CROP:
-        return
-    is_crowded = np.median(object_counts(records)) >= MIN_OBJECTS_TO_CROP
-    objects_fit = data.object_size(0.95) <= CROP_FRACTION / 2
-    if is_crowded and objects_fit and expected_steps(rules, data.images, budget) < MIN_STEPS:
-        reason = "half of each side, for more steps on these crowded images"
-        rules.set_defaults({"INPUT.CROP_FRACTION": CROP_FRACTION}, "Crops", reason)
 
 
 def choose_steps(rules: Rules, budget: TimeBudget) -> Deadline | None:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from detectron2.data import DatasetMapper
-from detectron2.structures import BitMasks, BoxMode, polygons_to_bitmask
+from detectron2.structures import BitMasks, BoxMode
 from PIL import Image
 from pycocotools import mask as mask_util
 
@@ -67,35 +67,3 @@ def test_the_mapper_gives_the_stock_ones_objects_in_little_memory(tmp_path, seed
     assert ours.gt_boxes.tensor.equal(stock.gt_boxes.tensor)
     assert ours.gt_masks.tensor.equal(stock.gt_masks.tensor)
     assert len(pickle.dumps(ours.gt_masks)) < stock.gt_masks.tensor.numel() / 20
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_a_crop_after_the_resize_is_a_window_of_the_whole_image_and_its_masks(tmp_path, seed):
-    columns, rows = np.meshgrid(np.arange(120), np.arange(80))  # Each pixel tells its position.
-    Image.fromarray(np.dstack([columns, rows, rows]).astype(np.uint8)).save(tmp_path / "a.png")
-    record = {"file_name": str(tmp_path / "a.png"), "height": 80, "width": 120, "annotations": []}
-    for index in range(24):
-        x, y = index % 6 * 20, index // 6 * 20
-        bow_tie = [[x, y, x + 18, y + 18, x + 18, y, x, y + 18]]
-        shape = bow_tie if index % 2 else mask_util.frPyObjects(bow_tie, 80, 120)[0]
-        box = {"bbox": [x, y, 18, 18], "bbox_mode": BoxMode.XYWH_ABS}
-        record["annotations"].append({**box, "segmentation": shape, "category_id": index})
-    settings = {"MODEL.MASK_ON": True, "INPUT.MASK_FORMAT": "bitmask", "INPUT.FORMAT": "RGB"}
-    settings |= {"INPUT.MIN_SIZE_TRAIN": (80,), "INPUT.RANDOM_FLIP": "none"}
-    cfg = with_overrides(default_config(), settings | {"INPUT.CROP_FRACTION": 0.5})
-    np.random.seed(seed)
-    crop, whole = Mapper(cfg)(record), DatasetMapper(cfg)(record)
-
-    x, y, _ = crop["image"][:, 0, 0].tolist()
-    window = ..., slice(y, y + 40), slice(x, x + 60)
-    assert crop["image"].equal(whole["image"][window])
-    masks = whole["instances"].gt_masks.tensor[window]
-    # pycocotools rounds negative coordinates up, so a polygon is drawn where it lies in the crop.
-    for index in range(1, 24, 2):
-        moved = np.reshape(record["annotations"][index]["segmentation"], (-1, 2)) - (x, y)
-        masks[index] = torch.from_numpy(polygons_to_bitmask([moved.ravel()], 40, 60))
-    is_visible, objects = masks.flatten(1).any(1), crop["instances"]
-    assert objects.gt_classes.equal(is_visible.nonzero()[:, 0])
-    assert objects.gt_masks.tensor.equal(masks[is_visible])
-    boxes = whole["instances"].gt_boxes.tensor[is_visible] - torch.tensor([x, y, x, y])
-    assert objects.gt_boxes.tensor.equal(boxes.clamp(min=0).minimum(torch.tensor([60, 40] * 2)))

@@ -25,6 +25,7 @@ from repadapter_d2.planner.model_rules import (
     LEVELS_FOR_LARGE_OBJECTS,
     LIGHT_HEADS_CONFIG,
     suits_light_heads,
+    suits_resnet_50,
 )
 from repadapter_d2.planner.plan import plan_new_run
 from repadapter_d2.planner.rules import Rules
@@ -161,6 +162,33 @@ def test_large_objects_get_light_heads_on_a_frozen_resnet_50(plan):
     assert (model.RESNETS.DEPTH, model.TRANSFER.METHOD) == (50, "frozen")
     assert model.RPN.IN_FEATURES == ["p3", "p4", "p5"] and len(model.ANCHOR_GENERATOR.SIZES) == 3
     assert cfg.INPUT.SCALE_JITTER == 0 and 100 < cfg.SOLVER.MAX_ITER * 0.2 < 120
+
+
+def test_small_objects_get_every_level_on_a_frozen_resnet_50(plan, caplog):
+    caplog.set_level("INFO", "repadapter_d2")
+    model = plan(2, box=12).MODEL
+    assert (model.RESNETS.DEPTH, model.TRANSFER.METHOD) == (50, "frozen")
+    assert model.RPN.IN_FEATURES == ["p2", "p3", "p4", "p5", "p6"]
+    assert "ResNet-50, starting from COCO" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "box, options, suits",
+    [
+        (12, {}, True),
+        (12, {"MODEL.TRANSFER.METHOD": "frozen"}, True),
+        (12, {"MODEL.TRANSFER.METHOD": "finetune", "SOLVER.FROZEN_ITERS": 100}, True),
+        (12, {"MODEL.TRANSFER.METHOD": "finetune"}, False),
+        (48, {"MODEL.TRANSFER.METHOD": "finetune"}, True),
+        (48, {"INPUT.TILE": 320}, False),
+        (48, {"MODEL.KEYPOINT_ON": True}, False),
+    ],
+)
+def test_a_cpu_takes_a_resnet_50_only_if_frozen_or_with_light_heads(tmp_path, box, options, suits):
+    data = write_set(tmp_path, box=(box, box))
+    statistics = DatasetStatistics.of(DatasetCatalog.get(planned(data).cfg.DATASETS.TRAIN[0]))
+    user = read_user_config(None, options | {"MODEL.DEVICE": "cpu"}, data)
+    assert suits_resnet_50(Rules(user.cfg, user.overridden_keys), statistics) is suits
 
 
 @pytest.mark.parametrize(
