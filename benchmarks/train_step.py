@@ -28,14 +28,14 @@ from detectron2.utils.events import EventStorage
 from repadapter_d2.config.defaults import stock_config
 from repadapter_d2.data.batches import Batches
 from repadapter_d2.data.catalog import load_datasets
+from repadapter_d2.data.settings import with_datasets
 from repadapter_d2.engine import load_config
 from repadapter_d2.engine.solver import Solver, autocast_dtype
 from repadapter_d2.modeling.detector import build_detector
-from repadapter_d2.planner.datasets import apply_datasets
-from repadapter_d2.planner.machine import apply_machine
-from repadapter_d2.planner.starting_weights import apply_weights, open_starting_weights
+from repadapter_d2.modeling.setup import for_this_machine
 from repadapter_d2.pretrained.loading import load_weights
 from repadapter_d2.runs.merging import merged_file_content, stock_settings
+from repadapter_d2.runs.starting_weights import open_starting_weights, with_preprocessing
 from repadapter_d2.utils.logs import console_log
 from repadapter_d2.utils.scenes import write_scenes
 
@@ -117,10 +117,9 @@ def measure(args, scratch):
         write_scenes(scratch, train=16, val=1, size=args.size)
     config = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml"
     cfg = load_config(config, overrides, None if has_coco else scratch)
-    apply_machine(cfg)
+    cfg = for_this_machine(cfg)
     weights = open_starting_weights(cfg)
-    apply_weights(cfg, weights)
-    apply_datasets(cfg, load_datasets(cfg))
+    cfg = with_datasets(with_preprocessing(cfg, weights), load_datasets(cfg))
     seed_all_rng(0)
     with Batches(cfg).stream("training") as stream:
         batches = [next(stream) for _ in range(args.rounds + 1)]

@@ -23,11 +23,11 @@ from .engine.training import is_finished, run_training
 from .evaluation.command import ScoredModel, evaluate_and_report
 from .evaluation.evaluate import evaluate_model, save_scores
 from .evaluation.scores import Scores, primary_metric
+from .evaluation.setup import EvalSetup, plan_evaluation
 from .export.formats import export_model
 from .modeling.detector import build_detector
-from .planner.eval_setup import EvalSetup, plan_evaluation
-from .planner.plan import plan_new_run, plan_resumed_run
-from .planner.resume import checkpoint_to_resume, require_best_checkpoint
+from .planner.plan import plan_new_run
+from .planner.resumed_run import plan_resumed_run
 from .planner.warnings import auto_config_notes
 from .predict.model import InferenceModel
 from .predict.predictor import Predictor
@@ -36,6 +36,7 @@ from .runs.folder import RunFolder
 from .runs.lock import FolderLock
 from .runs.merged_folder import loader_additions
 from .runs.model_folder import SCRIPT_NAME
+from .runs.resume import checkpoint_to_resume, require_best_checkpoint
 from .runs.trained_model import TrainedModel
 from .utils.errors import UserError
 from .utils.files import require_empty

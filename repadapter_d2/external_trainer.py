@@ -18,13 +18,13 @@ from .config.nodes import mutable_copy, with_overrides
 from .methods import CannotMerge
 from .modeling.builders import find_resnet
 from .modeling.detector import backbone_input
-from .planner.external import (
+from .pretrained.loading import load_weights
+from .runs.external_config import (
     config_from_model,
     plan_external_start,
     warn_of_ignored_keys,
     with_class_names,
 )
-from .pretrained.loading import load_weights
 from .runs.merged_folder import write_merged
 from .runs.recalibration import recalibrate
 from .utils.comm import from_main_rank

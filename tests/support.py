@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from repadapter_d2.config.nodes import mutable_copy
+
 ROOT = Path(__file__).parents[1]
 
 # ResNet-50's structure at a sixteenth of its width, from random weights.
@@ -75,19 +77,20 @@ def evaluate(cfg, weights=""):
 def prepare_data(cfg, training=True):
     """Load the config's data and complete it, as the planner does. Count the training images."""
     from repadapter_d2.data.catalog import load_datasets
-    from repadapter_d2.planner.datasets import apply_datasets
+    from repadapter_d2.data.settings import log_report, with_datasets
 
     datasets = load_datasets(cfg, training=training)
-    apply_datasets(cfg, datasets)
+    log_report(datasets)
+    cfg.update(mutable_copy(with_datasets(cfg, datasets)))
     return len(datasets.train_records)
 
 
 def starting_weights(cfg):
     """Open MODEL.WEIGHTS and set its preprocessing, as the planner does."""
-    from repadapter_d2.planner.starting_weights import apply_weights, open_starting_weights
+    from repadapter_d2.runs.starting_weights import open_starting_weights, with_preprocessing
 
     weights = open_starting_weights(cfg)
-    apply_weights(cfg, weights)
+    cfg.update(mutable_copy(with_preprocessing(cfg, weights)))
     return weights
 
 

@@ -53,12 +53,12 @@ def test_no_import_circle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(FILES)
 
 
-def test_only_planning_assigns_config_keys():
+def test_only_the_config_package_assigns_config_keys():
     # The loader in merged/ sets up stock Detectron2, with none of our plans.
-    planners = ("planner", "config", "standalone.infer_detectron2")
+    writers = ("config", "standalone.infer_detectron2")
     found = []
     for name, path in FILES.items():
-        if not name.removeprefix("repadapter_d2.").startswith(planners):
+        if not name.removeprefix("repadapter_d2.").startswith(writers):
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Attribute):
                     writes = (

@@ -22,7 +22,7 @@ from repadapter_d2.engine import RunFolder, solver
 from repadapter_d2.engine.memory import largest_batch_that_fits
 from repadapter_d2.engine.muon import Muon
 from repadapter_d2.engine.trainer import Trainer
-from repadapter_d2.planner import throughput
+from repadapter_d2.planner import machine
 from repadapter_d2.planner.plan import plan_new_run
 from repadapter_d2.utils.errors import Diverged
 from repadapter_d2.utils.seeds import reseed
@@ -162,8 +162,8 @@ def test_what_keeps_the_batch_from_growing(scenes, options, batch_size):
 def test_workers_follow_the_cores_and_the_shared_memory(
     scenes, monkeypatch, cores, shared_mb, workers
 ):
-    monkeypatch.setattr(throughput, "usable_cores", lambda: cores)
-    monkeypatch.setattr(throughput, "SHARED_MEMORY", scenes)
+    monkeypatch.setattr(machine, "usable_cores", lambda: cores)
+    monkeypatch.setattr(machine, "SHARED_MEMORY", scenes)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=shared_mb * 2**20))
     # A batch is 2 x 3 x 800 x 800 bytes, and a worker holds three.
     options = AUTO | {"INPUT.MIN_SIZE_TRAIN": 800, "INPUT.MIN_SIZE_TEST": 800}

@@ -9,7 +9,7 @@ import torch
 from detectron2.config import get_cfg
 from detectron2.modeling import build_model
 from detectron2.utils.file_io import PathManager
-from PIL import Image, ImageDraw
+from PIL import Image
 
 import repadapter_d2
 from repadapter_d2.config.load import read_user_config
@@ -174,49 +174,6 @@ def test_a_cpu_gets_a_cascade_on_half_the_samples(tmp_path, outline):
 def test_a_key_that_a_cascade_would_refuse_or_ignore_keeps_one_stage(tmp_path, options):
     heads = planned(write_set(tmp_path), options).cfg.MODEL.ROI_HEADS
     assert (heads.NAME, heads.BATCH_SIZE_PER_IMAGE) == ("StandardROIHeads", 128)
-
-
-def draw_set(root, shapes, images=6):
-    """Each image has four objects of each shape, which is its class."""
-    rng = np.random.default_rng(0)
-    for split in ("train", "val"):
-        entries, objects = [], []
-        for number in range(images):
-            image = Image.fromarray(rng.integers(0, 90, (160, 160), np.uint8))
-            for kind, shape in enumerate(shapes):
-                for x, y in ((4 + 38 * column, 4 + 40 * kind) for column in range(4)):
-                    w, h = int(rng.integers(26, 33)), 14 if shape == "flat" else 30
-                    pen = ImageDraw.Draw(image)
-                    if shape == "upright":
-                        pen.polygon([x + w / 2, y, x + w, y + h, x, y + h], 255)
-                    elif shape != "faint":
-                        pen.ellipse([x, y, x + w - 1, y + h - 1], 255)
-                    objects.append({"image_id": number, "category_id": kind, "bbox": [x, y, w, h]})
-            entries.append({"id": number, "file_name": f"{split}{number}.png"})
-            entries[-1] |= {"width": 160, "height": 160}
-            image.save(root / entries[-1]["file_name"])
-        classes = [{"id": kind, "name": shape} for kind, shape in enumerate(shapes)]
-        content = {"images": entries, "annotations": objects, "categories": classes}
-        (root / f"{split}.json").write_text(json.dumps(content))
-    return root
-
-
-@pytest.mark.parametrize(
-    ("shapes", "images", "turns"),
-    [
-        (["round"], 6, True),
-        (["round"], 2, False),
-        (["round", "upright"], 6, False),
-        (["round", "flat"], 6, False),
-        (["faint"], 6, False),
-    ],
-)
-def test_images_are_rotated_only_if_every_class_looks_the_same_rotated(
-    tmp_path, shapes, images, turns
-):
-    keys = planned(draw_set(tmp_path, shapes, images)).cfg.INPUT
-    assert (turns, turns) == (keys.VERTICAL_FLIP, keys.QUARTER_TURNS)
-    assert not planned(tmp_path, {"INPUT.VERTICAL_FLIP": False}).cfg.INPUT.VERTICAL_FLIP
 
 
 @pytest.mark.parametrize("config", [None, CONFIG, load_config(CONFIG)])

@@ -1,7 +1,7 @@
 """Read a config file and overrides, and record which keys the user set."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..utils.errors import UserError
 from ..utils.logs import logger
 from .defaults import default_config, default_values
 from .dependent_keys import follow_length, follow_min_sizes, refuse_conflicts
-from .nodes import flatten, mutable_copy, set_key
+from .nodes import flatten, get_key, mutable_copy, set_key
 from .values import UNSET_BY_DEFAULT, coerce_value, parse_overrides
 from .yaml_files import read_with_bases
 
@@ -98,6 +98,13 @@ def read_user_config(
         minutes=minutes,
         lr_decay_fractions=builder.lr_decay_fractions,
     )
+
+
+def on_recipe_file(user: UserConfig, file: str) -> UserConfig:
+    """Return the keys of a user who named no config file, over this packaged one."""
+    settings = {key: get_key(user.cfg, key) for key in user.overridden_keys}
+    on_file = read_user_config(PACKAGED_CONFIGS / file, settings, minutes=user.minutes)
+    return replace(on_file, has_config_file=False)
 
 
 class ConfigBuilder:

@@ -16,7 +16,7 @@ from detectron2.utils.events import JSONWriter, TensorboardXWriter
 from tqdm import tqdm
 
 from ..config.nodes import with_overrides
-from ..planner.time_budget import Deadline
+from ..planner.deadline import Deadline
 from ..runs.checkpoint import Checkpoint
 from ..runs.folder import RunFolder
 from ..utils.comm import all_gather, from_main_rank

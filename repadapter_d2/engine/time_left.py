@@ -4,7 +4,7 @@ from time import monotonic
 
 from detectron2.engine import HookBase
 
-from ..planner.time_budget import Deadline
+from ..planner.deadline import Deadline
 
 #: The machine's current speed is judged by this many steps.
 RECENT_STEPS = 100

@@ -9,8 +9,8 @@ from detectron2.config import CfgNode, LazyConfig, instantiate
 
 from ..config.nodes import with_overrides
 from ..data.splitting import ImageSplit
-from ..planner.external import config_from_model, read_external_config, with_class_names
 from ..runs.checkpoint import Checkpoint
+from ..runs.external_config import config_from_model, read_external_config, with_class_names
 from ..runs.folder import RunFolder
 from ..runs.load import ModelFile, load_model, read_model_file
 from ..runs.merged_folder import write_merged

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from detectron2.config import CfgNode
-from detectron2.utils import comm
 
 from ..config.dependent_keys import largest_size
 
@@ -49,7 +48,9 @@ class TrainingCost:
     frozen_steps: float = 0
 
     @classmethod
-    def of(cls, cfg: CfgNode, images: int, timings: Timings) -> "TrainingCost":
+    def of(
+        cls, cfg: CfgNode, images: int, images_per_step: int, timings: Timings
+    ) -> "TrainingCost":
         keys, solver = cfg.INPUT, cfg.SOLVER
         flips = 1 if keys.RANDOM_FLIP == "none" else 2
         if keys.VERTICAL_FLIP:
@@ -57,7 +58,7 @@ class TrainingCost:
         is_always_frozen = cfg.MODEL.TRANSFER.METHOD == "frozen"
         return cls(
             timings,
-            images_per_step=solver.IMS_PER_BATCH // comm.get_world_size(),
+            images_per_step=images_per_step,
             images=images,
             views=min(flips * 4, 8) if keys.QUARTER_TURNS else flips,
             cache_bytes=solver.FEATURE_CACHE_MB << 20 if features_are_reused(cfg) else 0,
@@ -107,3 +108,13 @@ def timing_key(cfg: CfgNode) -> TimingKey:
     jitter = 0.0 if cfg.SOLVER.FROZEN_ITERS else keys.SCALE_JITTER
     size = largest_size(keys.MIN_SIZE_TRAIN)
     return TimingKey(size, jitter, cfg.SOLVER.IMS_PER_BATCH)
+
+
+class Measurement(NamedTuple):
+    """The speed of one draft of a recipe."""
+
+    key: TimingKey
+    timings: Timings
+    #: When it ended, on the monotonic clock, and the run's time that was then left.
+    taken_at: float
+    seconds_left: float

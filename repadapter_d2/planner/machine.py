@@ -1,68 +1,60 @@
-"""Fit a config to this machine's devices."""
+"""Measure the devices, cores and memory that a run may use."""
 
+import math
+import os
+import platform
+import shutil
 from pathlib import Path
+from typing import NamedTuple
 
-from detectron2.config import CfgNode
-from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 
-from ..methods.base import build_method
-from ..modeling.builders import STOCK_BUILDERS, adapted_builder_name, check_resnet
-from ..modeling.detector import resolve_device
-from ..utils.errors import UserError
-from ..utils.logs import logger
+from ..utils.comm import all_gather
+
+SHARED_MEMORY = Path("/dev/shm")
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def apply_machine(cfg: CfgNode) -> None:
-    """Set the device, our backbone builder and an absolute OUTPUT_DIR, and check the model."""
-    cfg.MODEL.DEVICE = resolve_device(cfg.MODEL.DEVICE)
-    cfg.MODEL.BACKBONE.NAME = adapted_builder_name(cfg.MODEL.BACKBONE.NAME)
-    cfg.OUTPUT_DIR = str(Path(cfg.OUTPUT_DIR).expanduser().absolute())
-    check_model(cfg)
+class Machine(NamedTuple):
+    #: Such as "cpu" or "cuda".
+    device: str
+    #: The devices that train, on all machines and on this one.
+    devices: int
+    local_devices: int
+    cores: int
+    #: In bytes. Loader workers pass their batches through the shared memory.
+    memory: int
+    shared_memory: float
 
 
-def check_model(cfg: CfgNode) -> None:
-    """Refuse a detector, backbone or transfer method that this trainer cannot train."""
-    model = cfg.MODEL
-    architecture, builder = model.META_ARCHITECTURE, model.BACKBONE.NAME
-    if architecture not in ("GeneralizedRCNN", "RetinaNet") or model.LOAD_PROPOSALS:
-        raise UserError(
-            "This trainer supports R-CNNs with an RPN, and RetinaNet: not MODEL.META_ARCHITECTURE "
-            f"{architecture}, nor MODEL.LOAD_PROPOSALS. Train it with Detectron2's own trainer "
-            "and the hook repadapter_d2.MergeHook, as docs/detectron2.md shows."
-        )
-    if builder not in STOCK_BUILDERS:
-        raise UserError(
-            f"MODEL.BACKBONE.NAME is {builder}; use one of {', '.join(STOCK_BUILDERS)}."
-        )
-    if architecture == "RetinaNet" and (model.MASK_ON or model.KEYPOINT_ON):
-        raise UserError("RetinaNet finds only boxes: MODEL.MASK_ON and KEYPOINT_ON must be False.")
-    if cfg.SOLVER.FROZEN_ITERS and model.RESNETS.NORM != "FrozenBN":
-        raise UserError("SOLVER.FROZEN_ITERS needs fixed statistics: MODEL.RESNETS.NORM FrozenBN.")
-    check_resnet(cfg)
-    build_method(cfg)
+def measure_machine(device: str) -> Machine:
+    """Every rank must call this."""
+    return Machine(
+        device,
+        devices=comm.get_world_size(),
+        local_devices=all_gather(platform.node()).count(platform.node()),
+        cores=usable_cores(),
+        memory=usable_memory(),
+        shared_memory=shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else math.inf,
+    )
 
 
-def scale_to_devices(cfg: CfgNode) -> None:
-    """Apply SOLVER.REFERENCE_WORLD_SIZE: keep the images per device, and scale the schedule."""
-    solver, devices = cfg.SOLVER, comm.get_world_size()
-    reference = solver.REFERENCE_WORLD_SIZE or devices
-    if solver.IMS_PER_BATCH % reference:
-        message = (
-            f"SOLVER.IMS_PER_BATCH {solver.IMS_PER_BATCH} cannot be shared by {reference} "
-            "device(s)."
-        )
-        if solver.REFERENCE_WORLD_SIZE:
-            message += " Set SOLVER.REFERENCE_WORLD_SIZE 0 to use the solver's keys as typed."
-        raise UserError(message)
-    if solver.IMS_PER_BATCH // reference % solver.ACCUMULATE:
-        raise UserError(
-            f"SOLVER.ACCUMULATE {solver.ACCUMULATE} must divide each device's part of "
-            f"SOLVER.IMS_PER_BATCH {solver.IMS_PER_BATCH}."
-        )
-    if reference != devices:
-        cfg.update(DefaultTrainer.auto_scale_workers(cfg, devices))
-        logger.info(
-            f"The config is for {reference} device(s) and runs on {devices}, so its batch size, "
-            "learning rate and steps are scaled (SOLVER.REFERENCE_WORLD_SIZE 0 turns this off)."
-        )
+def usable_cores() -> int:
+    """Return the cores that this process may use, which in a container are not the machine's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if CPU_QUOTA.is_file():
+        quota, period = CPU_QUOTA.read_text().split()
+        if quota != "max":
+            return min(cores or 1, math.ceil(int(quota) / int(period)))
+    return cores or 1
+
+
+def usable_memory() -> int:
+    """Return the bytes of memory that this process may use, in a container too."""
+    if not hasattr(os, "sysconf"):  # Windows
+        return 8 * 2**30
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if MEMORY_LIMIT.is_file() and (limit := MEMORY_LIMIT.read_text().strip()) != "max":
+        return min(memory, int(limit))
+    return memory

@@ -1,68 +1,49 @@
-"""Turn what the user asked for into a frozen plan, for a new run or for a resumed one."""
+"""Gather the facts for a new run, have the rules choose its recipe, and write its config."""
 
-import dataclasses
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
 
 from ..config.load import UserConfig
-from ..config.nodes import mutable_copy
+from ..config.nodes import flatten, with_overrides
+from ..config.scaling import check_batch_size
+from ..config.schedule import with_length
 from ..config.validate import check_ranges
-from ..data.catalog import load_datasets
+from ..data.catalog import Datasets, load_datasets
 from ..data.checks.report import Report
+from ..data.settings import (
+    label_file_categories,
+    log_report,
+    require_training_objects,
+    with_datasets,
+    with_pixel_range,
+)
 from ..data.splitting import NOT_TRAINED, ImageSplit
-from ..pretrained.weights import Weights
+from ..evaluation.evaluate import validation_sets
+from ..modeling.setup import for_this_machine
+from ..pretrained.weights import Weights, depth
 from ..runs.checkpoint import Checkpoint
-from ..runs.folder import RunFolder
-from ..runs.load import read_model_file
-from ..utils.comm import from_main_rank
+from ..runs.load import ModelFile, parse_model_file, read_model_file
+from ..runs.split_recovery import split_of
+from ..runs.starting_weights import open_starting_weights, with_preprocessing
+from ..utils.comm import all_gather, from_main_rank
 from ..utils.errors import UserError
 from ..utils.logs import logger
 from ..utils.names import normalize_class_name
-from .cost import Timings
-from .data_rules import (
-    choose_cross_class_nms,
-    choose_detection_limits,
-    choose_flip,
-    choose_rotations,
-)
-from .datasets import (
-    apply_categories,
-    apply_datasets,
-    apply_pixel_range,
-    check_early_stopping,
-    require_training_objects,
-)
-from .earlier_run import (
-    changes_holdout,
-    keep_data_settings,
-    keep_detector,
-    keep_image_size,
-    open_earlier_run,
-    split_of,
-)
-from .machine import apply_machine, scale_to_devices
-from .model_rules import choose_model, choose_stages, choose_task, follow_weights, may_choose_masks
-from .resume import compare_with_saved, inherit_saved_config, rescale_for_resume
-from .rules import Rules
-from .schedule import apply_schedule
-from .size_rules import choose_size_and_anchors, choose_tile
-from .starting_weights import apply_weights, open_starting_weights
-from .statistics import DatasetStatistics
-from .throughput import choose_batch_size, choose_workers
-from .time_budget import Deadline, TimeBudget, time_decides_length
-from .training_rules import (
-    choose_frozen_start,
-    choose_jitter,
-    choose_phases,
-    choose_steps,
-    drop_flips_if_short,
-)
+from .budget import minutes_of, time_decides_length
+from .cost import Measurement, Timings, timing_key
+from .data_rules import leaves_masks_open
+from .deadline import Deadline
+from .earlier_run import changes_holdout, inherited_choices
+from .facts import DataFacts, Facts, WeightsFacts
+from .machine import measure_machine
+from .recipe import Recipe
+from .rules import choose_base, choose_recipe
+from .throughput_rules import batch_sizes_to_try
 from .warnings import config_warnings
 
 
@@ -89,6 +70,14 @@ class Plan:
     validate_at_start: bool = False
 
 
+class Inputs(NamedTuple):
+    """What a new run has opened, and its config takes as it is found."""
+
+    datasets: Datasets
+    weights: Weights | None
+    seed: int
+
+
 def plan_new_run(
     user: UserConfig,
     measure_speed: Callable[[Plan], Timings] | None = None,
@@ -97,7 +86,7 @@ def plan_new_run(
 ) -> Plan:
     """Check the config, data and weights, and fill in what the user left open.
 
-    Every rank must call this. docs/planning.md states the rules, in this order.
+    Every rank must call this.
 
     Args:
         measure_speed: times a few steps of a draft plan. `check` gives none, and then the config
@@ -106,156 +95,156 @@ def plan_new_run(
             fits in a GPU's memory.
     """
     started = time.monotonic()
-    cfg, auto_config = mutable_copy(user.cfg), not user.has_config_file
-    rules = Rules(cfg, user.overridden_keys)
-    check_ranges(cfg)
-    apply_machine(cfg)
+    facts, inputs = open_inputs(user)
+
+    def draft(facts: Facts) -> Plan:
+        cfg = write_config(choose_recipe(facts), facts, inputs)
+        return Plan(cfg, weights=inputs.weights, augmentations=augmentations)
+
+    if measure_speed and time_decides_length(user):
+        facts = replace(facts, is_timed=True)
+        facts = with_measurement(facts, draft(facts), measure_speed, started)
+    if try_batch_sizes and not facts.on_cpu:
+        plan = draft(facts)
+        if sizes := batch_sizes_to_try(facts, plan.cfg):
+            facts = replace(facts, largest_batch=try_batch_sizes(plan, sizes))
+    if measure_speed and facts.is_timed:
+        facts = with_measurement(facts, draft(facts), measure_speed, started)
+
+    recipe = choose_recipe(facts)
+    cfg = write_config(recipe, facts, inputs)
+    warnings = config_warnings(cfg, facts.data)
+    log_plan(recipe, cfg, warnings)
+    return Plan(
+        cfg,
+        weights=inputs.weights,
+        augmentations=augmentations,
+        deadline=recipe.schedule.deadline if recipe.schedule else None,
+        data_report=inputs.datasets.report,
+        warnings=warnings,
+        split=inputs.datasets.split,
+        validate_at_start=facts.earlier is not None and share_a_class(cfg, facts.earlier),
+    )
+
+
+def open_inputs(user: UserConfig) -> tuple[Facts, Inputs]:
+    """Open the data and the weights, and return them with the facts that need no trial."""
+    check_ranges(user.cfg)
+    machine = measure_machine(for_this_machine(user.cfg).MODEL.DEVICE)
 
     # The user's weights are opened first, since a run of ours decides how the data is split.
-    names_weights = "MODEL.WEIGHTS" in user.overridden_keys and cfg.MODEL.WEIGHTS
-    weights_file = read_model_file(cfg.MODEL.WEIGHTS) if names_weights else None
-    earlier = open_earlier_run(weights_file, cfg)
-    if earlier:
-        keep_data_settings(rules, earlier.cfg)
-    if earlier and auto_config:
-        keep_detector(rules, earlier.cfg)
-
-    model_split = earlier.split if earlier else weights_file and weights_file.merged_split
-    keeps_boxes = earlier and may_choose_masks(rules) and not earlier.cfg.MODEL.MASK_ON
+    names_weights = "MODEL.WEIGHTS" in user.overridden_keys and user.cfg.MODEL.WEIGHTS
+    file = read_model_file(user.cfg.MODEL.WEIGHTS) if names_weights else None
+    earlier, model_split = open_earlier_run(file, user.cfg)
+    cfg = Recipe(user, inherited_choices(user, earlier)).cfg
     datasets = load_datasets(
         cfg,
         model_split=model_split or NOT_TRAINED,
-        detect_masks=auto_config and may_choose_masks(rules) and not keeps_boxes,
-        resize_holdout=earlier is not None and changes_holdout(user, earlier.cfg),
+        detect_masks=leaves_masks_open(user, cfg) and (earlier is None or earlier.MODEL.MASK_ON),
+        resize_holdout=earlier is not None and changes_holdout(user, earlier),
     )
-    records = require_training_objects(datasets)
-    if auto_config and not earlier:
-        choose_tile(rules, DatasetStatistics.of(records))
-    statistics = DatasetStatistics.of(records, cfg.INPUT.TILE)
-    if auto_config:
-        choose_task(rules, datasets.has_masks)
-        choose_model(rules, statistics, user.minutes)
-    if earlier and auto_config:
-        keep_detector(rules, earlier.cfg)  # Again, over the keys of that model.
-        if keeps_boxes:
-            rules.reasons["Task"] = "no masks, as in your MODEL.WEIGHTS"
-    apply_datasets(cfg, datasets)
-    apply_categories(cfg, datasets, earlier.cfg.DATASETS.CATEGORIES if earlier else ())
-    apply_pixel_range(cfg, datasets)
+    require_training_objects(datasets)
+    log_report(datasets)
+    facts = Facts(user, machine, data_facts(datasets), earlier)
+
+    weights = open_starting_weights(cfg if file else choose_base(facts).cfg, file)
+    if weights:
+        facts = replace(facts, weights=weights_facts(weights))
+    seed = cfg.SEED if cfg.SEED >= 0 else from_main_rank(secrets.randbits(31))
+    return facts, Inputs(datasets, weights, seed)
+
+
+def open_earlier_run(
+    file: ModelFile | None, cfg: CfgNode
+) -> tuple[CfgNode | None, ImageSplit | None]:
+    """Return the config and the split that the weights record, if one of our runs made them."""
+    if file is None or not file.has_config:
+        return None, file.merged_split if file else None
+    model = parse_model_file(file)
+    saved = model.cfg
+    if file.is_merged:  # Merging turned each BN into a FrozenBN.
+        norms = [key for key, value in flatten(saved) if value == "FrozenBN"]
+        saved = with_overrides(saved, dict.fromkeys(norms, "BN"))
+    return saved, split_of(model, file.path, cfg)
+
+
+def data_facts(datasets: Datasets) -> DataFacts:
+    return DataFacts(
+        datasets.train_records,
+        datasets.test_records,
+        datasets.classes,
+        datasets.has_masks,
+        has_paired_keypoints=bool(datasets.metadata.get("keypoint_flip_map")),
+    )
+
+
+def weights_facts(weights: Weights) -> WeightsFacts:
+    is_cascade = any(key.startswith("roi_heads.box_predictor.1.") for key in weights.heads)
+    return WeightsFacts(depth(weights.backbone), bool(weights.heads), is_cascade)
+
+
+def with_measurement(
+    facts: Facts, draft: Plan, measure_speed: Callable[[Plan], Timings], started: float
+) -> Facts:
+    """Return the facts with the draft's speed, which is measured unless it is known.
+
+    Args:
+        started: when planning began, on the monotonic clock.
+    """
+    key = timing_key(draft.cfg)
+    known = {each.key: each.timings for each in facts.measurements}
+    long_draft = replace(draft, cfg=with_overrides(draft.cfg, {"SOLVER.MAX_ITER": 10**6}))
+    timings = known.get(key) or measure_speed(long_draft)
+    now, seconds = time.monotonic(), 60 * minutes_of(facts.user)
+    # Downloads and checks take at most half of the time away.
+    seconds_left = max(seconds - max(all_gather(now - started)), seconds / 2)
+    measurement = Measurement(key, timings, now, seconds_left)
+    return replace(facts, measurements=(*facts.measurements, measurement))
+
+
+def write_config(recipe: Recipe, facts: Facts, inputs: Inputs) -> CfgNode:
+    """Return the recipe's frozen config, completed by what the data and the weights are."""
+    datasets, user = inputs.datasets, recipe.base
+    cfg = with_datasets(for_this_machine(recipe.cfg), datasets)
+    cfg = with_preprocessing(with_pixel_range(cfg, datasets), inputs.weights)
+    check_batch_size(cfg, facts.machine.devices)
     check_early_stopping(cfg)
-    scale_to_devices(cfg)
 
-    weights = open_starting_weights(cfg, weights_file)
-    if auto_config and weights:
-        follow_weights(rules, weights, statistics, from_earlier_run=earlier is not None)
-    apply_weights(cfg, weights)
-    if cfg.SEED < 0:
-        cfg.SEED = from_main_rank(secrets.randbits(31))
+    earlier_categories = facts.earlier.DATASETS.CATEGORIES if facts.earlier else ()
+    settings = {
+        "DATASETS.CATEGORIES": label_file_categories(datasets, earlier_categories),
+        "SEED": inputs.seed,
+    }
+    timed_steps = recipe.schedule.steps if recipe.schedule else 0
+    if timed_steps:
+        settings["SOLVER.LENGTHS"] = []
+    if (timed_steps or cfg.SOLVER.MAX_ITER) and "SOLVER.EPOCHS" not in user.overridden_keys:
+        settings["SOLVER.EPOCHS"] = 0.0  # Unused, so that any --epochs on a resume is a new length.
+    return with_overrides(with_length(cfg, user, len(facts.data.train), timed_steps), settings)
 
-    budget = None
-    if measure_speed and time_decides_length(user):
 
-        def time_a_draft(draft: CfgNode) -> Timings:
-            return measure_speed(Plan(draft, weights=weights, augmentations=augmentations))
+def check_early_stopping(cfg: CfgNode) -> None:
+    """Refuse SOLVER.PATIENCE where only a test split could decide when to stop."""
+    if cfg.SOLVER.PATIENCE and not validation_sets(cfg):
+        raise UserError(
+            "SOLVER.PATIENCE needs a validation set, and a test split is scored only once, at the "
+            "end. Add a validation set to DATASETS.TEST, or set SOLVER.PATIENCE 0."
+        )
 
-        budget = TimeBudget(cfg, statistics.images, user.minutes, started, time_a_draft)
 
-    # With tiles, a timed run counts its epochs in crops, but SOLVER.EPOCHS counts whole images.
-    images = statistics.images if budget else len(records)
-    choose_flip(rules)
-    keeps_size = earlier is not None and keep_image_size(rules, earlier.cfg)
-    if auto_config:
-        choose_stages(rules, weights)
-        choose_detection_limits(rules, records, datasets.test_records)
-        choose_cross_class_nms(rules, records)
-        choose_rotations(rules, records)
-        starts_frozen = choose_frozen_start(rules, weights)
-        if not keeps_size:
-            choose_size_and_anchors(rules, statistics, budget)
-        if starts_frozen:
-            choose_phases(rules, images, budget)
-            drop_flips_if_short(rules, images, budget)
-        choose_jitter(rules, images, budget)
-    if auto_config and try_batch_sizes:
-        draft = Plan(cfg, weights=weights, augmentations=augmentations)
-        choose_batch_size(rules, images, budget, partial(try_batch_sizes, draft))
-    choose_workers(rules, auto_config)
-    deadline = choose_steps(rules, budget) if budget else None
-    if cfg.SOLVER.MAX_ITER and "SOLVER.EPOCHS" not in user.overridden_keys:
-        cfg.SOLVER.EPOCHS = 0.0  # Unused, so that any --epochs on a resume is a new length.
-    apply_schedule(cfg, user, len(records), is_timed=budget is not None)
-    rules.log_reasons()
-
-    warnings = config_warnings(cfg, datasets)
-    for warning in warnings:
+def log_plan(recipe: Recipe, cfg: CfgNode, warnings: Sequence[str]) -> None:
+    if cfg.INPUT.PIXEL_RANGE:
+        low, high = cfg.INPUT.PIXEL_RANGE
+        logger.info(
+            f"Images of over 8 bits: {low:g} to {high:g} become 0 to 255 (INPUT.PIXEL_RANGE)."
+        )
+    if reasons := recipe.reasons():
+        lines = [f"  {topic + ':':10}{reason}" for topic, reason in reasons.items()]
+        logger.info("\n".join(["Plan (any KEY VALUE overrides it):", *lines]))
+    for warning in (*(recipe.schedule.warnings if recipe.schedule else ()), *warnings):
         logger.warning(warning)
-    cfg.freeze()
-    return Plan(
-        cfg,
-        weights=weights,
-        augmentations=augmentations,
-        deadline=deadline,
-        data_report=datasets.report,
-        warnings=warnings,
-        split=datasets.split,
-        validate_at_start=earlier is not None and share_a_class(cfg, earlier.cfg),
-    )
 
 
 def share_a_class(cfg: CfgNode, other: CfgNode) -> bool:
     names = set(map(normalize_class_name, cfg.DATASETS.CLASSES))
     return not names.isdisjoint(map(normalize_class_name, other.DATASETS.CLASSES))
-
-
-def plan_resumed_run(
-    user: UserConfig, checkpoint: Checkpoint, augmentations: Sequence[Any] = ()
-) -> Plan:
-    """Apply the user's keys over the checkpoint's config, and check that it is the same model."""
-    cfg = mutable_copy(user.cfg)
-    check_ranges(cfg)
-    checkpoint = rescale_for_resume(cfg, checkpoint, user.overridden_keys)
-    inherit_saved_config(cfg, checkpoint.cfg, user)
-    apply_machine(cfg)
-    scale_to_devices(cfg)
-
-    folder = RunFolder(cfg.OUTPUT_DIR)
-    so_far = split_of(checkpoint, folder.final, cfg)
-    resize_holdout = changes_holdout(user, checkpoint.cfg)
-    datasets = load_datasets(cfg, model_split=so_far, resize_holdout=resize_holdout)
-    if datasets.location and checkpoint.cfg.DATASETS.TEST and not datasets.test_names:
-        raise UserError(
-            "The run's validation images are gone, and it has trained on all other labelled "
-            "images. Restore them or add new ones. To train further with no validation, use "
-            f"--weights {folder.path} with another --output."
-        )
-    apply_datasets(cfg, datasets)
-    apply_categories(cfg, datasets, checkpoint.cfg.DATASETS.CATEGORIES)
-    records = require_training_objects(datasets)
-    check_early_stopping(cfg)
-    apply_schedule(cfg, user, len(records))
-    choose_workers(Rules(cfg, user.overridden_keys), auto_config=False)
-    if user.minutes:
-        logger.info(f"A resumed run keeps its {cfg.SOLVER.MAX_ITER} steps, whatever --minutes is.")
-
-    is_extended = cfg.SOLVER.MAX_ITER > checkpoint.cfg.SOLVER.MAX_ITER
-    if is_extended and cfg.MODEL.TRANSFER.METHOD == "frozen":
-        logger.info(
-            f"The ResNet stays frozen. To adapt it, start a new run with --weights {folder.path} "
-            "and MODEL.TRANSFER.METHOD rep_adapter."
-        )
-
-    compare_with_saved(cfg, checkpoint.cfg)
-    if checkpoint.step > cfg.SOLVER.MAX_ITER:
-        raise UserError(
-            f"The run has done {checkpoint.step} steps, more than the {cfg.SOLVER.MAX_ITER} that "
-            "you ask for. Raise --epochs or SOLVER.MAX_ITER."
-        )
-    for warning in config_warnings(cfg, datasets):
-        logger.warning(warning)
-    cfg.freeze()
-    split = datasets.split
-    if checkpoint.step == cfg.SOLVER.MAX_ITER:  # It is only validated again.
-        split = dataclasses.replace(split, train=so_far.train)
-    return Plan(
-        cfg, checkpoint, augmentations=augmentations, data_report=datasets.report, split=split
-    )

@@ -1,54 +1,77 @@
-"""What the planning rules share: the config that they fill in, and their reasons.
+"""The planner itself: a pure function from facts to a recipe. docs/planning.md states the rules.
 
-`plan_new_run` applies the rules in order, and docs/planning.md explains each.
+A rule takes the facts and the config so far, and returns a `Choice`. It changes nothing.
 """
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from detectron2.config import CfgNode
 
-from ..config.nodes import flatten, set_key
-from ..config.values import UNSET_BY_DEFAULT
-from ..utils.logs import logger
+from ..config.load import UserConfig, on_recipe_file
+from ..config.scaling import scaled_to_devices
+from .budget import fit_schedule
+from .data_rules import choose_cross_class_nms, choose_detection_limits, choose_flip, choose_task
+from .earlier_run import inherited_choices
+from .facts import Facts
+from .model_rules import (
+    choose_keypoint_head,
+    choose_recipe_file,
+    choose_resnet,
+    choose_stages,
+    choose_start,
+)
+from .recipe import Choice, Recipe
+from .size_rules import choose_anchors, choose_tile
+from .throughput_rules import choose_batch_size, choose_workers
+from .training_rules import choose_jitter, choose_phases, choose_size, drop_flips_if_short
+
+Rule = Callable[[Facts, CfgNode], Choice]
+
+RULES: tuple[Rule, ...] = (
+    choose_resnet,
+    choose_stages,
+    choose_keypoint_head,
+    choose_detection_limits,
+    choose_cross_class_nms,
+    choose_flip,
+    choose_start,
+    choose_size,
+    choose_anchors,
+    choose_phases,
+    drop_flips_if_short,
+    choose_jitter,
+    choose_batch_size,
+    choose_workers,
+)
+RULES_FOR_A_CONFIG_FILE: tuple[Rule, ...] = (choose_flip, choose_workers)
 
 
-class Rules:
-    """Lets a rule set the keys of `cfg` that the user has not set, and record its reason."""
+def choose_recipe(facts: Facts) -> Recipe:
+    """Return the recipe for these facts. A timed run has no length until it has been measured."""
+    rules = RULES_FOR_A_CONFIG_FILE if facts.user.has_config_file else RULES
+    recipe = apply_rules(facts, choose_base(facts), rules)
+    if not facts.measurements:
+        return recipe
+    schedule = fit_schedule(facts, recipe.cfg)
+    return replace(recipe.with_choices(schedule.choice), schedule=schedule)
 
-    def __init__(self, cfg: CfgNode, overridden_keys: Collection[str]) -> None:
-        self.cfg, self.overridden_keys = cfg, frozenset(overridden_keys)
-        #: By topic, for the plan that is logged.
-        self.reasons: dict[str, str] = {}
-        self.has_pretrained_heads = False
 
-    def set_defaults(self, settings: dict[str, Any], topic: str = "", reason: str = "") -> None:
-        """Set those keys that the user has not, and record `reason` under `topic`, if given."""
-        for key, value in settings.items():
-            if key not in self.overridden_keys:
-                set_key(self.cfg, key, value)
-        if topic:
-            if overridden := [key for key in settings if key in self.overridden_keys]:
-                reason += f" (but your {', '.join(overridden)} applies)"
-            self.reasons[topic] = reason
+def choose_base(facts: Facts) -> Recipe:
+    """Return the recipe as far as its task and its file, which names the weights to open."""
+    user = facts.user
+    recipe = Recipe(user, inherited_choices(user, facts.earlier))
+    if not user.has_config_file:
+        recipe = apply_rules(facts, recipe, (choose_tile, choose_task))
+        user = on_recipe_file(user, choose_recipe_file(facts, recipe.cfg))
+    return replace(recipe, base=on_devices(user, facts.machine.devices))
 
-    def copy_keys(self, other: CfgNode, prefixes: tuple[str, ...]) -> None:
-        """Use another config's keys as defaults, except its task, classes and preprocessing."""
-        excluded = (*UNSET_BY_DEFAULT, "MODEL.MASK_ON")
-        self.set_defaults(
-            {
-                key: value
-                for key, value in flatten(other)
-                if key.startswith(prefixes) and key not in excluded
-                if not key.endswith(("NUM_CLASSES", "NUM_KEYPOINTS"))
-            }
-        )
 
-    def user_sets(self, *prefixes: str) -> bool:
-        """Return whether the user set a key that starts with one of the prefixes."""
-        return any(key.startswith(prefixes) for key in self.overridden_keys)
+def on_devices(user: UserConfig, devices: int) -> UserConfig:
+    return replace(user, cfg=scaled_to_devices(user.cfg, devices))
 
-    def log_reasons(self) -> None:
-        if self.reasons:
-            lines = [f"  {topic + ':':10}{reason}" for topic, reason in self.reasons.items()]
-            logger.info("\n".join(["Plan (any KEY VALUE overrides it):", *lines]))
+
+def apply_rules(facts: Facts, recipe: Recipe, rules: Iterable[Rule]) -> Recipe:
+    for rule in rules:
+        recipe = recipe.with_choices(rule(facts, recipe.cfg))
+    return recipe

@@ -11,6 +11,8 @@ from ..data.samples import Record, non_crowd_annotations
 
 #: Of more objects or images than this, an even sample is measured.
 MAX_OBJECTS_MEASURED, MAX_IMAGES_MEASURED = 50_000, 10_000
+#: Boxes with a higher IoU are taken for one object.
+SAME_OBJECT_IOU = 0.7
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,8 @@ def object_counts(records: list[Record], tile: int = 0) -> np.ndarray:
     return np.array(list(counts.values()) or [0])
 
 
-def overlap_fractions(records: list[Record], iou: float) -> dict[int, float]:
-    """Return, by class, the fraction of its boxes that another class's overlap by over `iou`."""
+def overlap_fractions(records: list[Record]) -> dict[int, float]:
+    """Return, by class, the fraction of its boxes that nearly coincide with another class's."""
     totals: Counter[int] = Counter()
     overlapped: Counter[int] = Counter()
     for record in records[:: len(records) // MAX_IMAGES_MEASURED + 1]:
@@ -120,6 +122,6 @@ def overlap_fractions(records: list[Record], iou: float) -> dict[int, float]:
         totals.update(classes.tolist())
         if len(set(classes)) > 1:
             boxes = [BoxMode.convert(x["bbox"], x["bbox_mode"], BoxMode.XYWH_ABS) for x in objects]
-            is_close = mask_utils.iou(boxes, boxes, [False] * len(boxes)) > iou
+            is_close = mask_utils.iou(boxes, boxes, [False] * len(boxes)) > SAME_OBJECT_IOU
             overlapped.update(classes[(is_close & (classes[:, None] != classes)).any(1)].tolist())
     return {index: overlapped[index] / total for index, total in totals.items()}

@@ -5,8 +5,8 @@ from detectron2.data import DatasetCatalog
 
 from ..config.load import UserConfig
 from ..config.nodes import get_key
-from ..data.catalog import Datasets
-from .statistics import DatasetStatistics, object_counts
+from .facts import DataFacts
+from .statistics import object_counts
 
 #: Objects of fewer pixels across are seldom found.
 TOO_SMALL = 10
@@ -14,10 +14,10 @@ TOO_SMALL = 10
 USUAL_MAX_DETECTIONS = 100
 
 
-def config_warnings(cfg: CfgNode, datasets: Datasets) -> list[str]:
+def config_warnings(cfg: CfgNode, labels: DataFacts) -> list[str]:
     """Return a message for each key that will keep the model from finding some objects."""
     warnings, keys = [], cfg.INPUT
-    data = DatasetStatistics.of(datasets.train_records, keys.TILE)
+    data = labels.statistics(keys.TILE)
     side = min(keys.MIN_SIZE_TEST, keys.MAX_SIZE_TEST / data.elongation) or data.short_side
     small_object = data.small_object * side
     if small_object < TOO_SMALL and side < data.short_side:
@@ -26,7 +26,7 @@ def config_warnings(cfg: CfgNode, datasets: Datasets) -> list[str]:
             "to find. Train with --tile, or raise --image-size."
         )
 
-    max_objects = object_counts(datasets.train_records + datasets.test_records, keys.TILE).max()
+    max_objects = labels.most_objects(keys.TILE)
     limit_keys = ["TEST.DETECTIONS_PER_IMAGE"]
     if cfg.MODEL.META_ARCHITECTURE != "RetinaNet":
         limit_keys.append("MODEL.RPN.POST_NMS_TOPK_TEST")

@@ -1,10 +1,12 @@
-"""Work out the split of a run from before runs stored theirs, by drawing it again from its data."""
+"""Find a trained model's split. That of a run which stored none is drawn again from its data."""
 
 import dataclasses
+from pathlib import Path
 
 from detectron2.config import CfgNode
 
 from ..config.nodes import with_overrides
+from ..data.catalog import label_requirements
 from ..data.checks.holdout import Holdout, without
 from ..data.checks.splits import LabelRequirements
 from ..data.dataset_folder import (
@@ -17,6 +19,23 @@ from ..data.dataset_folder import (
 from ..data.splitting import NOT_TRAINED, ImageSplit, Splits, copies_among
 from ..utils.errors import UserError
 from ..utils.logs import logger
+from .folder import RunFolder
+from .split import add_paths
+from .trained_model import TrainedModel
+
+
+def split_of(model: TrainedModel, weights_file: Path, cfg: CfgNode) -> ImageSplit:
+    """Return the images that a model was trained and validated on. Every rank must call this.
+
+    Args:
+        cfg: names the data that is in use now, which may be an older run's own in another place.
+    """
+    if model.split is None:
+        return recover_split(model.cfg.DATASETS, label_requirements(model.cfg), cfg.DATASETS)
+    run = RunFolder(weights_file.parent)
+    if not run.split.exists():  # The weights may be in the run's merged/.
+        run = RunFolder(weights_file.parent.parent)
+    return add_paths(model.split, run.split)
 
 
 def recover_split(saved: CfgNode, requirements: LabelRequirements, current: CfgNode) -> ImageSplit:

@@ -10,7 +10,7 @@ from repadapter_d2.config.load import load_config
 from repadapter_d2.data.catalog import load_datasets
 from repadapter_d2.data.prelabels import record_prelabels
 from repadapter_d2.data.samples import Label, Sample
-from repadapter_d2.planner.datasets import apply_categories
+from repadapter_d2.data.settings import label_file_categories
 from repadapter_d2.utils.errors import UserError
 
 from ..support import words
@@ -138,10 +138,8 @@ def test_folders_of_any_format_are_joined_and_the_later_labels_win(tmp_path):
             names = [name.replace("star", "asterisk") for name in names]
         assert [datasets.classes[x["category_id"]].lower() for x in record["annotations"]] == names
 
-    cfg = config(first, {})
-    apply_categories(cfg, datasets)
     names = ["spare", "triangle", "star", "square", "disc", "asterisk"]
-    assert [list(pair) for pair in enumerate(names)] == cfg.DATASETS.CATEGORIES
+    assert [list(pair) for pair in enumerate(names)] == label_file_categories(datasets)
     (tmp_path / "empty").mkdir()
     with pytest.raises(UserError, match=r"Found no .* labels in .*empty"):
         load([first, tmp_path / "empty"])

@@ -4,13 +4,13 @@ import pytest
 
 from repadapter_d2 import UserError
 from repadapter_d2.config.defaults import default_config
+from repadapter_d2.config.inherit import inherit_saved_config
 from repadapter_d2.config.load import read_user_config
-from repadapter_d2.config.nodes import flatten, mutable_copy
+from repadapter_d2.config.nodes import flatten
+from repadapter_d2.config.scaling import scaled_to_devices
+from repadapter_d2.config.schedule import with_length
 from repadapter_d2.config.validate import check_ranges
 from repadapter_d2.engine import load_config
-from repadapter_d2.planner import machine
-from repadapter_d2.planner.resume import inherit_saved_config
-from repadapter_d2.planner.schedule import apply_schedule
 
 from ..support import CONFIG, ROOT, words
 
@@ -96,8 +96,7 @@ def test_a_file_saved_on_windows(tmp_path):
     ],
 )
 def test_the_papers_recipes_keep_two_images_on_one_device(name, rate, drops, steps):
-    cfg = load_config(name)
-    machine.scale_to_devices(cfg)
+    cfg = scaled_to_devices(load_config(name), 1)
     solver = cfg.SOLVER
     actual = (solver.IMS_PER_BATCH, solver.BASE_LR, solver.STEPS, solver.MAX_ITER)
     assert actual == (2, rate, drops, steps)
@@ -106,14 +105,14 @@ def test_the_papers_recipes_keep_two_images_on_one_device(name, rate, drops, ste
 
 def test_a_batch_that_would_scale_to_nothing_is_refused():
     with pytest.raises(UserError, match="REFERENCE_WORLD_SIZE 0"):
-        machine.scale_to_devices(load_config(COCO, ["SOLVER.IMS_PER_BATCH", "2"]))
+        scaled_to_devices(load_config(COCO, ["SOLVER.IMS_PER_BATCH", "2"]), 1)
 
 
 @pytest.mark.parametrize(("images", "steps"), [(10, 300), (1001, 2503)])
 def test_the_schedule_follows_the_data(images, steps):
     solver = {"SOLVER.EPOCHS": 5, "SOLVER.MIN_ITER": 300, "SOLVER.IMS_PER_BATCH": 2}
     cfg = load_config(CONFIG, words(solver))
-    apply_schedule(cfg, read_user_config(CONFIG, solver), images)
+    cfg = with_length(cfg, read_user_config(CONFIG, solver), images)
     assert steps == cfg.SOLVER.MAX_ITER
 
 
@@ -140,14 +139,12 @@ def test_a_runs_config_moves_to_another_machine_and_dataset(tmp_path):
 
 def test_inheriting_a_runs_data_keeps_typed_keys():
     user = read_user_config(CONFIG, {"DATASETS.EVAL_SPLIT": "test"})
-    cfg = mutable_copy(user.cfg)
-    inherit_saved_config(cfg, load_config(CONFIG, data="/old"), user)
+    cfg = inherit_saved_config(user, load_config(CONFIG, data="/old"))
     assert (cfg.DATASETS.DIR, cfg.DATASETS.EVAL_SPLIT) == ("/old", "test")
 
 
 def test_a_length_that_minutes_chose_stays_on_resume_and_a_focal_gamma_may_exceed_1():
     user = read_user_config(CONFIG, {"SOLVER.MAX_ITER": 0, "MODEL.RETINANET.FOCAL_LOSS_GAMMA": 3})
-    cfg = mutable_copy(user.cfg)
-    inherit_saved_config(cfg, load_config(CONFIG, ["SOLVER.MAX_ITER", 77]), user)
+    cfg = inherit_saved_config(user, load_config(CONFIG, ["SOLVER.MAX_ITER", 77]))
     check_ranges(cfg)
     assert cfg.SOLVER.MAX_ITER == 77

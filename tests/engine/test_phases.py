@@ -6,7 +6,6 @@ import onnxruntime
 import pytest
 import torch
 from detectron2.config import get_cfg
-from detectron2.data import DatasetCatalog
 from detectron2.data.detection_utils import read_image
 from detectron2.engine import HookBase
 from detectron2.layers import ShapeSpec
@@ -14,9 +13,7 @@ from detectron2.modeling import build_resnet_backbone
 from detectron2.structures import ImageList
 
 import repadapter_d2
-from repadapter_d2.config.defaults import default_config
 from repadapter_d2.config.load import read_user_config
-from repadapter_d2.config.nodes import with_overrides
 from repadapter_d2.engine.frozen_backbone import CompactFeatures, FrozenBackbone, padded_batch
 from repadapter_d2.modeling.builders import find_resnet
 from repadapter_d2.modeling.detector import build_detector
@@ -24,18 +21,13 @@ from repadapter_d2.planner.cost import Timings, TrainingCost
 from repadapter_d2.planner.model_rules import (
     LEVELS_FOR_LARGE_OBJECTS,
     LIGHT_HEADS_CONFIG,
-    suits_light_heads,
-    suits_resnet_50,
 )
 from repadapter_d2.planner.plan import plan_new_run
-from repadapter_d2.planner.rules import Rules
-from repadapter_d2.planner.statistics import DatasetStatistics
-from repadapter_d2.planner.training_rules import choose_phases
 from repadapter_d2.runs import load as model_loading
 from repadapter_d2.utils.errors import Interrupted, UserError
 
 from ..support import CONFIG, TINY, assert_close, load, randomise_norms
-from ..test_planning import planned, write_set
+from ..test_planning import write_set
 
 TWO_PHASES = TINY | {
     "MODEL.RESNETS.NORM": "FrozenBN",
@@ -169,26 +161,7 @@ def test_small_objects_get_every_level_on_a_frozen_resnet_50(plan, caplog):
     model = plan(2, box=12).MODEL
     assert (model.RESNETS.DEPTH, model.TRANSFER.METHOD) == (50, "frozen")
     assert model.RPN.IN_FEATURES == ["p2", "p3", "p4", "p5", "p6"]
-    assert "ResNet-50, starting from COCO" in caplog.text
-
-
-@pytest.mark.parametrize(
-    "box, options, suits",
-    [
-        (12, {}, True),
-        (12, {"MODEL.TRANSFER.METHOD": "frozen"}, True),
-        (12, {"MODEL.TRANSFER.METHOD": "finetune", "SOLVER.FROZEN_ITERS": 100}, True),
-        (12, {"MODEL.TRANSFER.METHOD": "finetune"}, False),
-        (48, {"MODEL.TRANSFER.METHOD": "finetune"}, True),
-        (48, {"INPUT.TILE": 320}, False),
-        (48, {"MODEL.KEYPOINT_ON": True}, False),
-    ],
-)
-def test_a_cpu_takes_a_resnet_50_only_if_frozen_or_with_light_heads(tmp_path, box, options, suits):
-    data = write_set(tmp_path, box=(box, box))
-    statistics = DatasetStatistics.of(DatasetCatalog.get(planned(data).cfg.DATASETS.TRAIN[0]))
-    user = read_user_config(None, options | {"MODEL.DEVICE": "cpu"}, data)
-    assert suits_resnet_50(Rules(user.cfg, user.overridden_keys), statistics) is suits
+    assert "ResNet-50 with new heads, starting from hf://facebook/detr-resnet-50" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -221,31 +194,10 @@ def test_a_long_run_adapts_after_the_frozen_phase(plan):
     assert 0.9 * 3600 < total * 0.2 + (total - frozen) * 4 * 0.6 < 3600
 
 
-@pytest.mark.parametrize(
-    "images, steps, frozen_steps",
-    [(100, 1099, 0), (100, 1100, 800), (2500, 5350, 0), (2500, 6249, 0), (2500, 6250, 5000)],
-)
-def test_a_second_phase_needs_300_steps_and_2_epochs(images, steps, frozen_steps):
-    settings = {"SOLVER.MAX_ITER": steps, "SOLVER.IMS_PER_BATCH": 4}
-    cfg = with_overrides(default_config(), settings)
-    cfg.defrost()
-    choose_phases(Rules(cfg, settings), images, budget=None)
-    method = "rep_adapter" if frozen_steps else "frozen"
-    assert (method, frozen_steps) == (cfg.MODEL.TRANSFER.METHOD, cfg.SOLVER.FROZEN_ITERS)
-
-
 @pytest.mark.parametrize("method", ["rep_adapter", "finetune", "frozen"])
 def test_the_users_method_holds_from_the_first_step_to_the_last(plan, method):
     cfg = plan(60, {"MODEL.TRANSFER.METHOD": method})
     assert (method, 0) == (cfg.MODEL.TRANSFER.METHOD, cfg.SOLVER.FROZEN_ITERS)
-
-
-def test_a_size_that_leaves_the_objects_small_keeps_the_finest_level(tmp_path):
-    data = write_set(tmp_path, (800, 800), (26, 26))
-    statistics = DatasetStatistics.of(DatasetCatalog.get(planned(data).cfg.DATASETS.TRAIN[0]))
-    for size, suits in ((320, False), (640, True)):
-        user = read_user_config(None, {"INPUT.MIN_SIZE_TEST": size, "MODEL.DEVICE": "cpu"}, data)
-        assert suits_light_heads(Rules(user.cfg, user.overridden_keys), statistics) is suits
 
 
 def test_the_plan_expects_no_cached_features_under_the_users_jitter(plan):

@@ -10,7 +10,7 @@ from repadapter_d2.config.defaults import default_config
 from repadapter_d2.engine import time_left
 from repadapter_d2.engine.hooks import ProgressHook
 from repadapter_d2.planner.cost import Timings, TrainingCost
-from repadapter_d2.planner.time_budget import Deadline, PeriodicCost
+from repadapter_d2.planner.deadline import Deadline, PeriodicCost
 
 
 @pytest.mark.parametrize(

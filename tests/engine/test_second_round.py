@@ -14,7 +14,7 @@ from repadapter_d2.cli import main
 from repadapter_d2.config.load import read_user_config
 from repadapter_d2.data.mapper import Mapper
 from repadapter_d2.evaluation import evaluate
-from repadapter_d2.planner.eval_setup import plan_evaluation
+from repadapter_d2.evaluation.setup import plan_evaluation
 from repadapter_d2.planner.plan import plan_new_run
 
 from ..data.photos import ChangingFolder, number_of, numbers_in, write_photos

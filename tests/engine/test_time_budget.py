@@ -17,9 +17,10 @@ from repadapter_d2.config.nodes import with_overrides
 from repadapter_d2.engine import hooks, launch
 from repadapter_d2.engine.solver import build_scheduler
 from repadapter_d2.planner.cost import Timings, TrainingCost
-from repadapter_d2.planner.time_budget import Deadline, PeriodicCost, TimeBudget
+from repadapter_d2.planner.deadline import Deadline, PeriodicCost
 from repadapter_d2.utils.errors import Interrupted, UserError
 
+from ..planner.support import recipe_for
 from ..support import CONFIG, TINY, load
 
 OPTIONS = TINY | {"SOLVER.MAX_ITER": 0, "MODEL.MASK_ON": False}
@@ -126,8 +127,8 @@ def test_the_length_is_the_longest_that_a_step_by_step_count_allows():
 @pytest.mark.parametrize("setup_seconds", [0.1, 1, 4])
 def test_a_run_that_grows_a_little_is_not_validated_once_more(setup_seconds):
     timings = Timings(step=0.2, image=0, setup=setup_seconds)
-    budget = TimeBudget(default_config(), 100, 5, time.monotonic(), lambda cfg: timings)
-    steps, period, *_ = budget.fit_schedule(None, None)
+    recipe = recipe_for(minutes=5, speed=lambda cfg: timings, config=CONFIG)
+    steps, period = recipe.schedule.steps, recipe.cfg.TEST.EVAL_PERIOD
     assert math.ceil(1.02 * steps / period) == math.ceil(steps / period)
 
 

@@ -1,23 +1,20 @@
-"""With a trained model, its saved config is the base, and only the user's own keys apply."""
+"""Find the checkpoint that a run goes on from, and check that the config still fits it."""
 
 import dataclasses
-from collections.abc import Collection
 from typing import Any
 
 from detectron2.config import CfgNode
-from detectron2.utils import comm
 
 from ..config.defaults import PREPROCESSING_KEYS
-from ..config.dependent_keys import follow_min_sizes
-from ..config.load import DATASET_SPECIFIC_KEYS, UserConfig, is_same_path
-from ..config.nodes import as_builtins, flatten, get_key, mutable_copy, set_key
+from ..config.load import UserConfig
+from ..config.nodes import as_builtins, flatten
+from ..config.scaling import scaled_to_devices
 from ..data.dataset_folder import names_a_folder
-from ..runs.checkpoint import Checkpoint
-from ..runs.folder import RunFolder
 from ..utils.comm import all_gather, from_main_rank
 from ..utils.errors import UserError
-from ..utils.logs import logger, suppress_logs
-from .machine import scale_to_devices
+from ..utils.logs import logger
+from .checkpoint import Checkpoint
+from .folder import RunFolder
 
 #: Keys that start like these define the model, so they cannot change.
 FIXED_PREFIXES = (
@@ -47,15 +44,6 @@ UNREPORTED_PREFIXES = (
     "DATASETS.DIGEST",
     "DATASETS.CATEGORIES",
 )
-#: A packaged config's file name states these, so naming another file counts as setting them.
-KEYS_IN_CONFIG_NAMES = (
-    "MODEL.META_ARCHITECTURE",
-    "MODEL.ROI_HEADS.NAME",
-    "MODEL.MASK_ON",
-    "MODEL.KEYPOINT_ON",
-    "MODEL.RESNETS.DEPTH",
-)
-DATA_LOCATION_KEYS = ("DATASETS.DIR", "DATASETS.TRAIN", "DATASETS.TEST", *DATASET_SPECIFIC_KEYS)
 SYNC_BN_NAMES = ("SyncBN", "nnSyncBN", "naiveSyncBN_N")
 
 
@@ -98,61 +86,17 @@ def require_best_checkpoint(folder: RunFolder) -> None:
         )
 
 
-def rescale_for_resume(
-    cfg: CfgNode, checkpoint: Checkpoint, overridden_keys: Collection[str]
-) -> Checkpoint:
-    """Scale `cfg` to the current number of devices, and return the checkpoint scaled likewise."""
-    user_scales = bool(cfg.SOLVER.REFERENCE_WORLD_SIZE)
-    if user_scales:
-        scale_to_devices(cfg)
-    turned_off = not user_scales and "SOLVER.REFERENCE_WORLD_SIZE" in overridden_keys
+def rescale_for_resume(checkpoint: Checkpoint, user: UserConfig, devices: int) -> Checkpoint:
+    """Return the checkpoint with its schedule and its step scaled to this number of devices."""
+    is_set = "SOLVER.REFERENCE_WORLD_SIZE" in user.overridden_keys
+    turned_off = is_set and not user.cfg.SOLVER.REFERENCE_WORLD_SIZE
     saved_devices = checkpoint.cfg.SOLVER.REFERENCE_WORLD_SIZE
     if not saved_devices or turned_off:
         return checkpoint
-    saved = mutable_copy(checkpoint.cfg)
-    with suppress_logs():
-        scale_to_devices(saved)
-    step = round(checkpoint.step * saved_devices / comm.get_world_size())
-    return dataclasses.replace(checkpoint, cfg=saved, step=step)
-
-
-def inherit_saved_config(cfg: CfgNode, saved: CfgNode, user: UserConfig) -> None:
-    """Replace each value that the user did not set with the saved one, since recipes change."""
-    kept = {*user.overridden_keys, "OUTPUT_DIR", "MODEL.DEVICE"}
-    if user.has_config_file:
-        kept.update(KEYS_IN_CONFIG_NAMES)
-    data = cfg.DATASETS
-    names_data = data.DIR or data.TRAIN or data.TRAIN_ANNOTATIONS
-    if names_data and not is_same_dataset_folder(cfg, saved):
-        kept.update(DATA_LOCATION_KEYS)
-    changes_epochs = any(
-        key in user.overridden_keys and get_key(cfg, key) != get_key(saved, key)
-        for key in ("SOLVER.EPOCHS", "SOLVER.MIN_ITER")
+    step = round(checkpoint.step * saved_devices / devices)
+    return dataclasses.replace(
+        checkpoint, cfg=scaled_to_devices(checkpoint.cfg, devices), step=step
     )
-    if changes_epochs:
-        kept.update(["SOLVER.MAX_ITER", "SOLVER.MIN_ITER"])
-    elif cfg.SOLVER.MAX_ITER == 0:  # It was worked out when the run began, maybe from --minutes.
-        kept.discard("SOLVER.MAX_ITER")
-    if cfg.SEED < 0:
-        kept.discard("SEED")
-    kept -= {"DATASETS.CLASSES", "DATASETS.DIGEST"}
-
-    for key, value in flatten(saved.clone()):
-        if key not in kept:
-            set_key(cfg, key, value)
-    follow_min_sizes(cfg, saved, user.overridden_keys)
-
-
-def is_same_dataset_folder(cfg: CfgNode, saved: CfgNode) -> bool:
-    folders = cfg.DATASETS.DIR, saved.DATASETS.DIR
-    return all(folders) and is_same_path(*folders)
-
-
-def is_same_data(cfg: CfgNode, saved: CfgNode) -> bool:
-    """Return whether both configs name the same dataset folders, in the same order."""
-    first, second = ([keys.DIR, *keys.EXTRA_DIRS] for keys in (cfg.DATASETS, saved.DATASETS))
-    same_count = len(first) == len(second)
-    return same_count and all(second) and all(map(is_same_path, map(str, first), second))
 
 
 def compare_with_saved(cfg: CfgNode, saved: CfgNode, prefixes: tuple[str, ...] = ("",)) -> None:

@@ -3,27 +3,29 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from detectron2.config import CfgNode
 
+from ..config.inherit import inherit_saved_config, is_same_data
 from ..config.load import UserConfig
-from ..config.nodes import mutable_copy, set_key
+from ..config.nodes import with_overrides
 from ..config.validate import check_ranges
 from ..data.catalog import load_datasets
 from ..data.dataset_folder import names_a_folder
+from ..data.settings import log_report, with_datasets
 from ..data.splitting import NOT_TRAINED, ImageSplit
+from ..modeling.setup import for_this_machine
 from ..pretrained.weights import Weights
 from ..runs.checkpoint import Checkpoint
 from ..runs.load import load_model, pretrained_weights, read_model_file
 from ..runs.merging import PLAIN_RESNET
+from ..runs.resume import compare_with_saved
+from ..runs.split_recovery import split_of
+from ..runs.starting_weights import with_preprocessing
 from ..runs.trained_model import TrainedModel, deployed_threshold
 from ..utils.errors import UserError
 from ..utils.logs import logger
-from .datasets import apply_datasets
-from .earlier_run import split_of
-from .machine import apply_machine
-from .resume import compare_with_saved, inherit_saved_config, is_same_data
-from .starting_weights import apply_weights
 
 #: For each key, the tensor that shows its value, and that tensor's length if the key is True.
 CLASS_AGNOSTIC_KEYS = {
@@ -78,31 +80,29 @@ def plan_evaluation(
         is_new_folder=bool(cfg.DATASETS.DIR) and not is_own_data,
         other_split=known_split(other, cfg) if other else NOT_TRAINED,
     )
-    apply_datasets(cfg, datasets)
+    log_report(datasets)
+    cfg = with_datasets(cfg, datasets)
     if isinstance(model, Checkpoint):
         compare_with_saved(cfg, model.cfg, prefixes=("MODEL.", "INPUT."))
-    cfg.freeze()
-    if other:
-        other.cfg.freeze()
-    return dataclasses.replace(setup, left_out=datasets.left_out, other=other)
+    return dataclasses.replace(setup, cfg=cfg, left_out=datasets.left_out, other=other)
 
 
 def open_for_scoring(user: UserConfig, source: str | Path) -> EvalSetup:
-    """Open a model, and apply the user's keys over its config, which is not yet frozen."""
-    cfg = mutable_copy(user.cfg)
+    """Open a model, and apply the user's keys over its config."""
+    cfg = user.cfg
     check_ranges(cfg)
     file = read_model_file(source)
     model: TrainedModel | Weights
     if file.has_config:
         model = load_model(file, cfg.MODEL.DEVICE, cfg.DATASETS.DIR)
-        apply_trained_config(cfg, model.cfg, user)
+        cfg = trained_config(user, model.cfg)
     else:
         model = pretrained_weights(file, cfg)
-        apply_detector_weights(cfg, model, user)
-    cfg.MODEL.WEIGHTS = str(file.path)
-    apply_machine(cfg)
+        cfg = detector_config(user, model)
+    cfg = for_this_machine(with_overrides(cfg, {"MODEL.WEIGHTS": str(file.path)}))
     if cfg.MODEL.DEVICE == "cpu" and "DATALOADER.NUM_WORKERS" not in user.overridden_keys:
-        cfg.DATALOADER.NUM_WORKERS = 0  # They would take their time from the model's own threads.
+        # They would take their time from the model's own threads.
+        cfg = with_overrides(cfg, {"DATALOADER.NUM_WORKERS": 0})
     return EvalSetup(cfg, model, file.path, file.merged_split)
 
 
@@ -118,21 +118,20 @@ def known_split(setup: EvalSetup, cfg: CfgNode) -> ImageSplit:
     return split
 
 
-def apply_trained_config(cfg: CfgNode, saved: CfgNode, user: UserConfig) -> None:
+def trained_config(user: UserConfig, saved: CfgNode) -> CfgNode:
     """Take the saved value of each key that the user did not set, and of the backbone's keys."""
     keys = {key for key in user.overridden_keys if not key.startswith(BACKBONE_PREFIXES)}
     keys.add("DATASETS.EVAL_SPLIT")  # A test split is scored only when that is asked for.
-    inherit_saved_config(cfg, saved, dataclasses.replace(user, overridden_keys=frozenset(keys)))
+    return inherit_saved_config(dataclasses.replace(user, overridden_keys=frozenset(keys)), saved)
 
 
-def apply_detector_weights(cfg: CfgNode, weights: Weights, user: UserConfig) -> None:
-    """Set the keys that the weights of another Detectron2 detector show."""
+def detector_config(user: UserConfig, weights: Weights) -> CfgNode:
+    """Return the user's config with the keys that another Detectron2 detector's weights show."""
     if not weights.heads:
         raise UserError(f"{weights.path} holds only a backbone. Score a checkpoint or a merged/.")
-    for key, value in PLAIN_RESNET.items():
-        set_key(cfg, key, value)
+    settings: dict[str, Any] = dict(PLAIN_RESNET)
     for key, (tensor, length) in CLASS_AGNOSTIC_KEYS.items():
         if tensor in weights.heads and key not in user.overridden_keys:
-            set_key(cfg, key, len(weights.heads[tensor]) == length)
-    cfg.DATASETS.CLASSES = weights.classes or cfg.DATASETS.CLASSES
-    apply_weights(cfg, weights)
+            settings[key] = len(weights.heads[tensor]) == length
+    settings["DATASETS.CLASSES"] = weights.classes or user.cfg.DATASETS.CLASSES
+    return with_preprocessing(with_overrides(user.cfg, settings), weights)

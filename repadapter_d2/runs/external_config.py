@@ -8,13 +8,13 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..config.defaults import PREPROCESSING_KEYS, default_config, default_values
 from ..config.load import load_config
-from ..config.nodes import class_count, flatten, get_key, mutable_copy, with_overrides
+from ..config.nodes import class_count, flatten, get_key, with_overrides
 from ..config.values import UNSET_BY_DEFAULT
 from ..modeling.builders import adapted_builder_name, check_resnet, find_resnet
 from ..pretrained.weights import Weights
 from ..utils.errors import UserError
 from ..utils.logs import logger
-from .starting_weights import apply_weights, open_starting_weights
+from .starting_weights import open_starting_weights, with_preprocessing
 
 #: Of this package's keys, those that start like these work under any trainer, or are filled in.
 SUPPORTED_KEYS = (
@@ -36,12 +36,9 @@ def plan_external_start(cfg: CfgNode) -> tuple[CfgNode, Weights | None]:
     weights = open_starting_weights(resolved)
     if weights and not weights.preprocessing:
         # The user's own config says it, as in stock Detectron2, also where it keeps a default.
-        resolved = mutable_copy(
-            with_overrides(
-                resolved, {key: get_key(cfg, key) for key in PREPROCESSING_KEYS.values()}
-            )
-        )
-    apply_weights(resolved, weights)
+        stated = {key: get_key(cfg, key) for key in PREPROCESSING_KEYS.values()}
+        resolved = with_overrides(resolved, stated)
+    resolved = with_preprocessing(resolved, weights)
     overrides = {key: get_key(resolved, key) for key in PREPROCESSING_KEYS.values()}
     overrides["MODEL.BACKBONE.NAME"] = adapted_builder_name(cfg.MODEL.BACKBONE.NAME)
     overrides["DATASETS.CLASSES"] = class_names(next(iter(cfg.DATASETS.TRAIN), None))

@@ -2,12 +2,12 @@
 
 from detectron2.config import CfgNode
 
-from ..config.nodes import set_key
+from ..config.nodes import with_overrides
 from ..pretrained.backbone import check_backbone
 from ..pretrained.preprocessing import resolve_preprocessing
 from ..pretrained.weights import Weights
-from ..runs.load import ModelFile, pretrained_weights, read_model_file
 from ..utils.logs import logger
+from .load import ModelFile, pretrained_weights, read_model_file
 
 
 def open_starting_weights(cfg: CfgNode, file: ModelFile | None = None) -> Weights | None:
@@ -18,9 +18,8 @@ def open_starting_weights(cfg: CfgNode, file: ModelFile | None = None) -> Weight
     return pretrained_weights(file or read_model_file(cfg.MODEL.WEIGHTS), cfg)
 
 
-def apply_weights(cfg: CfgNode, weights: Weights | None) -> None:
-    """Refuse weights of another ResNet than the config's, and set their preprocessing keys."""
+def with_preprocessing(cfg: CfgNode, weights: Weights | None) -> CfgNode:
+    """Return the config with the weights' preprocessing. Refuse weights of another ResNet."""
     if weights:
         check_backbone(weights, cfg)
-    for key, value in resolve_preprocessing(cfg, weights).items():
-        set_key(cfg, key, value)
+    return with_overrides(cfg, resolve_preprocessing(cfg, weights))

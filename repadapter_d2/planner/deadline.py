@@ -1,0 +1,53 @@
+"""The time by which a run must end, and the steps that fit before it."""
+
+import bisect
+import math
+from typing import NamedTuple
+
+from .cost import TrainingCost
+
+
+class PeriodicCost(NamedTuple):
+    """Work that is done at the last step, and at every multiple of either period."""
+
+    seconds: float
+    periods: tuple[int, int]
+
+    def between(self, done: int, length: int) -> float:
+        """Return its total time after step `done`, in a run of `length` steps."""
+        times = count_multiples(self.periods, length - 1) - count_multiples(self.periods, done)
+        return self.seconds * (times + 1)
+
+
+class Deadline(NamedTuple):
+    #: On the monotonic clock, give or take `tolerance` seconds.
+    at: float
+    tolerance: float
+    max_steps: int
+    training: TrainingCost
+    pauses: list[PeriodicCost]
+
+    def slowdown(self, done: int, recent_seconds: list[float]) -> float:
+        """Return the time that the last of `done` steps took, over the time planned for them."""
+        planned = self.training.seconds(done) - self.training.seconds(done - len(recent_seconds))
+        return sum(recent_seconds) / planned
+
+    def seconds_left(self, done: int, length: int, slowdown: float) -> float:
+        """Return the time from step `done` to the end of a run of `length` steps."""
+        steps = self.training.seconds(length) - self.training.seconds(done)
+        return slowdown * (steps + sum(each.between(done, length) for each in self.pauses))
+
+    def longest_run(self, done: int, slowdown: float, now: float) -> int:
+        """Return the largest MAX_ITER that ends in time, when `done` steps are done at `now`."""
+        lengths = range(done + 1, self.max_steps + 1)
+        return done + bisect.bisect(
+            lengths, self.at - now, key=lambda length: self.seconds_left(done, length, slowdown)
+        )
+
+
+def count_multiples(periods: tuple[int, int], end: int) -> int:
+    """Count the steps up to `end` that are a multiple of either period. A period of 0 has none."""
+    first, second, both = (
+        end // period if period else 0 for period in (*periods, math.lcm(*periods))
+    )
+    return first + second - both
