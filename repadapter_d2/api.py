@@ -41,6 +41,7 @@ from .runs.trained_model import TrainedModel
 from .utils.errors import UserError
 from .utils.files import require_empty
 from .utils.logs import console_log, log_file, logger
+from .utils.resources import report_lack_of_memory
 from .utils.seeds import preserve_global_state
 
 
@@ -65,7 +66,7 @@ def train(
         augmentations: applied to each training image after the config's own.
         hooks: run after each step, before its checkpoint.
         resume: go on with the run in the folder, if there is one.
-        minutes: fit the schedule to this much time.
+        minutes: fit the schedule to this much time or, with `resume`, train for this much more.
     """
     for objects, kinds in ((augmentations, (Augmentation, Transform)), (hooks, (HookBase,))):
         if wrong := [each for each in objects if not isinstance(each, kinds)]:
@@ -76,6 +77,7 @@ def train(
     return train_user_config(user, resume, augmentations, hooks)
 
 
+@report_lack_of_memory()
 def train_user_config(
     user: UserConfig,
     resume: bool = False,
@@ -86,15 +88,16 @@ def train_user_config(
     folder = RunFolder(Path(user.cfg.OUTPUT_DIR).expanduser().absolute())
     with preserve_global_state(), log_file() as log, FolderLock(folder) as lock:
         checkpoint = checkpoint_to_resume(folder, resume)
+        measure = partial(measure_speed, overridden_keys=user.overridden_keys)
         if checkpoint:
-            plan = plan_resumed_run(user, checkpoint, augmentations)
+            plan = plan_resumed_run(user, checkpoint, measure, augmentations)
         else:
-            measure = partial(measure_speed, overridden_keys=user.overridden_keys)
             plan = plan_new_run(user, measure, augmentations, largest_batch_that_fits)
 
         if is_finished(plan):
             logger.info(
-                "This run has already finished. Raise --epochs or SOLVER.MAX_ITER to go on."
+                "This run has already finished. To go on, give --minutes, or raise --epochs or "
+                "SOLVER.MAX_ITER."
             )
         else:
             require_best_checkpoint(folder)

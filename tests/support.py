@@ -77,9 +77,11 @@ def evaluate(cfg, weights=""):
 def prepare_data(cfg, training=True):
     """Load the config's data and complete it, as the planner does. Count the training images."""
     from repadapter_d2.data.catalog import load_datasets
-    from repadapter_d2.data.settings import log_report, with_datasets
+    from repadapter_d2.data.settings import log_report, require_training_objects, with_datasets
 
     datasets = load_datasets(cfg, training=training)
+    if training:
+        require_training_objects(datasets)
     log_report(datasets)
     cfg.update(mutable_copy(with_datasets(cfg, datasets)))
     return len(datasets.train_records)

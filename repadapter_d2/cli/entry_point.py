@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from ..utils.errors import Interrupted, UserError
+from ..utils.resources import report_lack_of_memory
 from .arguments import parse_arguments
 from .shared import process_settings
 
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # `check` prints a report of its own.
     level = logging.ERROR if args.command == "check" else logging.INFO
     try:
-        with process_settings(), console_log(level):
+        with report_lack_of_memory(), process_settings(), console_log(level):
             return args.run(args) or 0
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

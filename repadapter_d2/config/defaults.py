@@ -80,6 +80,10 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.MODEL.ROI_BOX_HEAD.IOU_TARGET = False
     # Weight of a GIoU loss on the refined boxes, beside BBOX_REG_LOSS_TYPE's.
     cfg.MODEL.ROI_BOX_HEAD.GIOU_WEIGHT = 0.0
+    # Start the bias of each new class score at the class's frequency in the training labels.
+    cfg.MODEL.ROI_BOX_HEAD.FREQUENCY_BIAS = False
+    # Weight of a Dice loss on the masks, beside the cross-entropy.
+    cfg.MODEL.ROI_MASK_HEAD.DICE_WEIGHT = 0.0
 
     # Brightness, contrast and saturation each vary by up to this fraction.
     cfg.INPUT.COLOR_JITTER = 0.0
@@ -99,6 +103,8 @@ def add_keys(cfg: CfgNode) -> None:
     # Random vertical flips and 90° rotations, for images such as microscopy and aerial ones.
     cfg.INPUT.VERTICAL_FLIP = False
     cfg.INPUT.QUARTER_TURNS = False
+    # False leaves out all flips and rotations while the ResNet is frozen.
+    cfg.INPUT.FLIP_WHILE_FROZEN = True
 
     # Memory for decoded training images, for each device's loader workers together. 0: no cache.
     cfg.DATALOADER.CACHE_MB = 512
@@ -111,6 +117,8 @@ def add_keys(cfg: CfgNode) -> None:
     # Train only the FPN and the heads for this many steps, with no jitter, before the ResNet trains
     # too. Each of the two phases has its own warm-up and cosine decay.
     solver.FROZEN_ITERS = 0
+    # The time decides whether a frozen ResNet gets a second phase, also with `--resume --minutes`.
+    solver.AUTO_PHASES = False
     # Memory for the ResNet's features, while it is frozen. They are rounded to 8 bits. 0: no cache.
     solver.FEATURE_CACHE_MB = 0
     # Run each device's images of a step in this many parts, to save memory.
@@ -120,7 +128,7 @@ def add_keys(cfg: CfgNode) -> None:
     # With MAX_ITER 0, train for this many epochs, but at least MIN_ITER steps.
     solver.EPOCHS = 12.0
     solver.MIN_ITER = 0
-    # Written by a run that changed its length to finish in time: [step, MAX_ITER from then on].
+    # Written by a run that changed its length: [step, MAX_ITER and FROZEN_ITERS from then on].
     solver.LENGTHS = []
     # How many periodic checkpoints stay, beside the final and the best. 0: all.
     solver.KEEP_CHECKPOINTS = 2

@@ -105,13 +105,14 @@ def is_low_and_high(values: Any) -> bool:
 
 
 def is_length_history(lengths: Any) -> bool:
-    """Return whether these are [step, MAX_ITER] pairs that a run could have recorded."""
-    for pair in lengths:
-        if not isinstance(pair, list | tuple) or [type(item) for item in pair] != [int, int]:
+    """Return whether a run could have recorded these steps, MAX_ITER and maybe FROZEN_ITERS."""
+    for entry in lengths:
+        is_list = isinstance(entry, list | tuple) and len(entry) in (2, 3)
+        if not is_list or any(type(item) is not int for item in entry):
             return False
     starts_at_zero = lengths[0][0] == 0
     return starts_at_zero and all(
-        step < next_step < max_iter for (step, max_iter), (next_step, _) in pairwise(lengths)
+        step < next_step <= max_iter for (step, max_iter, *_), (next_step, *_) in pairwise(lengths)
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
-from ..config.nodes import with_overrides
+from ..config.phases import phase_at, while_frozen
 from ..utils.logs import logger
 from ..utils.seeds import derive_seed, reseed
 from ..utils.signals import workers_ignore_signals
@@ -50,10 +51,7 @@ class Batches:
         self.size = cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
         self.pin_memory = cfg.MODEL.DEVICE != "cpu" and torch.accelerator.is_available()
         self.mapper = Mapper(cfg, True, extra=augmentations)
-        # The frozen phase has no jitter, so that images recur and their features can be cached.
-        no_jitter = with_overrides(cfg, {"INPUT.SCALE_JITTER": 0.0, "INPUT.COLOR_JITTER": 0.0})
-        self.frozen_steps = cfg.SOLVER.FROZEN_ITERS
-        self.frozen_mapper = Mapper(no_jitter, True, extra=augmentations)
+        self.cfg, self.frozen_mapper = cfg, Mapper(while_frozen(cfg), True, extra=augmentations)
         self.frozen_mapper.training_images = self.mapper.training_images
         records = training_records(cfg.DATASETS.TRAIN, self.loader.FILTER_EMPTY_ANNOTATIONS)
         self.records = DatasetFromList(records, copy=False)
@@ -71,7 +69,11 @@ class Batches:
         indices = self.sampler(derive_seed(self.seed, name))
         entries = ({"index": index, **self.shapes[index]} for index in indices)
         numbered = enumerate(AspectRatioGroupedDataset(entries, self.size))
-        keys = ((name, *batch) for batch in itertools.islice(numbered, start, None))
+        # The phase is looked up here, since a worker would not see a change of it.
+        keys = (
+            (name, number, entries, name == "training" and phase_at(self.cfg, number).is_frozen)
+            for number, entries in itertools.islice(numbered, start, None)
+        )
         loader: DataLoader = DataLoader(
             self,  # type: ignore[arg-type]
             batch_size=None,
@@ -89,12 +91,16 @@ class Batches:
         with workers_ignore_signals(loader) as batches:
             yield with_seeding(batches)
 
-    def __getitem__(self, key: tuple[str, int, list[dict[str, int]]]) -> list[Record]:
-        name, number, entries = key
+    def __getitem__(self, key: tuple[str, int, list[dict[str, int]], bool]) -> list[Record]:
+        name, number, entries, is_frozen = key
         reseed(self.seed, self.rank, name, number)
-        is_frozen = name == "training" and number < self.frozen_steps
         mapper = self.frozen_mapper if is_frozen else self.mapper
         return mapper.batch([self.records[entry["index"]] for entry in entries])
+
+    def class_counts(self) -> Counter[int]:
+        """Return the number of labels of each class."""
+        objects = (each for record in self.records for each in non_crowd_annotations(record))
+        return Counter(each["category_id"] for each in objects)
 
     def sampler(self, seed: int) -> Iterable[int]:
         """Build the config's sampler with a seed, which Detectron2's own loader cannot be given."""

@@ -1,7 +1,7 @@
 """The config keys that follow from what loading found out about the data."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -25,7 +25,8 @@ def with_datasets(cfg: CfgNode, datasets: Datasets) -> CfgNode:
     }
     if cfg.MODEL.KEYPOINT_ON:
         settings |= keypoint_settings(cfg, list(datasets.metadata.get("keypoint_names", [])))
-    if cfg.MODEL.MASK_ON and needs_bitmasks(datasets):
+    is_polygon = (isinstance(each["segmentation"], list) for each in training_objects(datasets))
+    if cfg.MODEL.MASK_ON and not all(is_polygon):
         settings["INPUT.MASK_FORMAT"] = "bitmask"
     return with_overrides(cfg, settings)
 
@@ -64,21 +65,20 @@ def keypoint_settings(cfg: CfgNode, names: list[str]) -> dict[str, Any]:
     return {"DATASETS.KEYPOINTS": names, "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS": len(names)}
 
 
-def needs_bitmasks(datasets: Datasets) -> bool:
-    """Return whether some training mask is not a polygon. Refuse objects that have no mask."""
-    objects = [each for record in datasets.train_records for each in non_crowd_annotations(record)]
-    if not all("segmentation" in each for each in objects):
-        names = ", ".join(datasets.train_names)
-        raise UserError(f"{names}: MODEL.MASK_ON needs a 'segmentation' for each object.")
-    return not all(isinstance(each["segmentation"], list) for each in objects)
-
-
 def with_pixel_range(cfg: CfgNode, datasets: Datasets) -> CfgNode:
     """Return the config with the range of high bit depth training images, unless it has one."""
     pixel_range = cfg.INPUT.PIXEL_RANGE or datasets.metadata.get("pixel_range", ())
     return with_overrides(cfg, {"INPUT.PIXEL_RANGE": pixel_range})
 
 
+def training_objects(datasets: Datasets) -> Iterator[dict[str, Any]]:
+    return (each for record in datasets.train_records for each in non_crowd_annotations(record))
+
+
 def require_training_objects(datasets: Datasets) -> None:
-    if not any(map(non_crowd_annotations, datasets.train_records)):
+    """Refuse training data with no object or, for a mask head, with one that has no mask."""
+    if not any(training_objects(datasets)):
         raise UserError("DATASETS.TRAIN has no objects to learn from.")
+    if datasets.has_masks and not all("segmentation" in x for x in training_objects(datasets)):
+        names = ", ".join(datasets.train_names)
+        raise UserError(f"{names}: MODEL.MASK_ON needs a 'segmentation' for each object.")

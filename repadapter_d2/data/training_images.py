@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 
 import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from PIL import Image
 
+from ..utils.cached_work import WorkCache
 from .samples import Record
 
 #: Smaller images are quick to decode whole.
@@ -25,25 +28,25 @@ class TrainingImages:
 
     def __init__(self, cfg: CfgNode, read: Callable[[Record, int], np.ndarray]) -> None:
         self.keys, self.read = cfg.INPUT, read
-        self.cache: dict[str, np.ndarray] = {}
         # Each loader worker has a cache of its own.
-        self.free_bytes = cfg.DATALOADER.CACHE_MB * 2**20 // max(cfg.DATALOADER.NUM_WORKERS, 1)
+        max_bytes = cfg.DATALOADER.CACHE_MB * 2**20 // max(cfg.DATALOADER.NUM_WORKERS, 1)
+        self.cache: WorkCache[np.ndarray] = WorkCache(max_bytes, attrgetter("nbytes"))
 
     def __call__(self, record: Record) -> tuple[np.ndarray, int]:
         """Return the RGB pixels, which must not be changed, and the factor they are shrunk by."""
-        path, reduction = record["file_name"], self.reduction(record)
-        if path in self.cache:
-            return self.cache[path], reduction
+        reduction = self.reduction(record)
+        return self.cache.get(
+            record["file_name"], partial(self.decode, record, reduction)
+        ), reduction
+
+    def decode(self, record: Record, reduction: int) -> np.ndarray:
         pixels = self.read(record, reduction)
         if reduction == 1:
             detection_utils.check_image_size(record, pixels)
         elif pixels.shape[:2] != reduced_shape(record, reduction):
             detection_utils.check_image_size(record, pixels)
             pixels = np.asarray(Image.fromarray(pixels).reduce(reduction))
-        if pixels.nbytes <= self.free_bytes:
-            self.free_bytes -= pixels.nbytes
-            self.cache[path] = pixels
-        return pixels, reduction
+        return pixels
 
     def reduction(self, record: Record) -> int:
         """Return the largest factor that leaves the image at least as large as any resize does."""

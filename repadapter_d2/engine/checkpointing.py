@@ -10,6 +10,7 @@ from detectron2.modeling import ResNet
 from detectron2.utils import comm
 
 from ..config.nodes import with_overrides
+from ..config.phases import training_phases
 from ..data.splitting import ImageSplit
 from ..evaluation.evaluate import evaluate_model, validation_sets
 from ..evaluation.matching import EvalResult
@@ -108,7 +109,9 @@ class Checkpointer:
                 validation = self.validate(model, best.step, show_classes=False)
                 self.keep_as_best(best, validation)
         if checkpoint.calibrated:
-            self.take_checkpoint(step, dataclasses.replace(checkpoint, cfg=trainer.cfg))
+            self.take_checkpoint(
+                step, dataclasses.replace(checkpoint, cfg=trainer.cfg, minutes=trainer.minutes)
+            )
         elif trainer.checkpoint_is_due(step):
             self.take_checkpoint(step)
 
@@ -171,8 +174,7 @@ class Checkpointer:
         if not self.best or not patience_in_steps:
             return False
         # A frozen ResNet's AP levels off, which is the very reason for a second phase.
-        has_second_phase = cfg.SOLVER.FROZEN_ITERS < cfg.SOLVER.MAX_ITER
-        since = max(self.best.step, cfg.SOLVER.FROZEN_ITERS if has_second_phase else 0)
+        since = max(self.best.step, training_phases(cfg)[-1].start)
         if step - since < patience_in_steps:
             return False
         logger.info(f"Stopping early: AP has not risen since step {self.best.step}.")

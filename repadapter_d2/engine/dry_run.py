@@ -5,24 +5,28 @@ import dataclasses
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Collection
 
-import numpy as np
 import torch
+from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
 from ..config.defaults import default_values
 from ..config.nodes import flatten, with_overrides
+from ..config.phases import Phase, phase_at, training_phases
 from ..evaluation.evaluate import build_evaluator
-from ..planner.cost import Timings, timing_key
+from ..planner.cost import CachedWork, Timings
 from ..planner.plan import Plan
 from ..predict.model import InferenceModel
 from ..standalone.tiling import tile_starts
+from ..utils.cached_work import WorkCache
 from ..utils.comm import all_gather
 from ..utils.errors import Diverged, UserError
 from ..utils.logs import suppress_logs
+from ..utils.resources import job_memory_limit
 from .memory import out_of_memory_before_training, with_more_positives
 from .trainer import Trainer
 
@@ -30,13 +34,28 @@ from .trainer import Trainer
 CHECKED_PREFIXES = ("DATASETS.", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.DEVICE", "SEED")
 #: Measuring the speed stops early after this long.
 MAX_MEASURING_SECONDS = 30
+#: The second phase is timed on this many steps, less the first.
+ADAPTING_STEPS = 3
+#: Saving and merging take at least this many times the memory of the weights.
+CHECKPOINT_COPIES = 3
 
 
 def measure_speed(plan: Plan, overridden_keys: Collection[str]) -> Timings:
-    """Time a few steps and predictions. Return the timings of the slowest rank."""
-    plan = dataclasses.replace(plan, cfg=with_more_positives(plan.cfg))
-    images = 48 if timing_key(plan.cfg).jitter else 24  # Each new input shape is slow once.
-    steps = max(images // min(plan.cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), 4), 6)
+    """Time a few steps of each phase, and predictions. Return the timings of the slowest rank."""
+    cfg, start = plan.cfg, plan.checkpoint.step if plan.checkpoint else 0
+    solver, switch = cfg.SOLVER, cfg.SOLVER.FROZEN_ITERS
+    # A second phase that starts at once is weighed against staying frozen, so both are timed.
+    starts_frozen = switch > start or (solver.AUTO_PHASES and switch == start)
+    is_jittered = cfg.INPUT.SCALE_JITTER and not starts_frozen
+    images = 48 if is_jittered else 24  # Each new input shape is slow once.
+    steps = max(images // min(solver.IMS_PER_BATCH // comm.get_world_size(), 4), 6)
+    settings = {"SOLVER.MAX_ITER": start + 10**6}
+    if starts_frozen and cfg.MODEL.TRANSFER.METHOD != "frozen" and switch < solver.MAX_ITER:
+        settings["SOLVER.FROZEN_ITERS"] = start + steps
+        steps += ADAPTING_STEPS
+    elif starts_frozen and switch:
+        settings["SOLVER.FROZEN_ITERS"] = settings["SOLVER.MAX_ITER"]
+    plan = dataclasses.replace(plan, cfg=with_more_positives(with_overrides(cfg, settings)))
     of_each_rank = all_gather(dry_run(plan, overridden_keys, steps))
     return Timings(*map(max, zip(*of_each_rank, strict=True)))
 
@@ -74,32 +93,72 @@ def run_steps(plan: Plan, steps: int) -> Timings:
     dry_run_plan = dataclasses.replace(plan, cfg=cfg, checkpoint=copy.deepcopy(plan.checkpoint))
     trainer = Trainer(dry_run_plan, scale_loss=False)
     setup_seconds = time.perf_counter() - started
-    feature_seconds = [0.0]  # The time spent on cached features so far, after each step.
-    with trainer.data.stream("training") as trainer.batches, EventStorage() as trainer.storage:
-        for step in range(steps):
-            trainer.run_step()
-            frozen = trainer.frozen_backbone
-            feature_seconds.append(frozen.seconds if frozen else 0.0)
-            if step >= 3 and max(all_gather(time.perf_counter() - started)) > MAX_MEASURING_SECONDS:
+    phases = training_phases(cfg)
+    seconds: dict[Phase, list[float]] = defaultdict(list)
+    decoding, features = trainer.data.mapper.training_images.cache, CachedWork()
+    last = trainer.iter + steps
+    stream = trainer.data.stream("training", trainer.iter)
+    with stream as trainer.batches, EventStorage() as trainer.storage:
+        while trainer.iter < last:
+            phase = phase_at(cfg, trainer.iter)
+            seconds[phase].append(time_step(trainer, plan.cfg.DATALOADER.NUM_WORKERS))
+            if trainer.frozen_backbone:
+                features = mean_work(trainer.frozen_backbone.cache)
+            trainer.iter += 1
+            is_slow = max(all_gather(time.perf_counter() - started)) > MAX_MEASURING_SECONDS
+            if is_slow and phase == phases[-1] and len(seconds[phase]) >= ADAPTING_STEPS:
                 break
+    require_memory_to_merge(trainer)
 
-    seconds = [value for value, _ in trainer.storage.history("time").values()]
-    seconds = list(np.subtract(seconds, np.diff(feature_seconds)))
-    if cfg.MODEL.DEVICE != "cpu" and plan.cfg.DATALOADER.NUM_WORKERS > 0:
-        # Workers will load while the GPU computes. On a CPU they take their time from training.
-        workers = plan.cfg.DATALOADER.NUM_WORKERS
-        loading = [value for value, _ in trainer.storage.history("data_time").values()]
-        seconds = [
-            max(whole - load, load / workers) for whole, load in zip(seconds, loading, strict=True)
-        ]
     # The first steps are slow, while memory is allocated and kernels are chosen.
-    step_seconds = float(statistics.mean(seconds[len(seconds) // 3 :]))
-    timings = Timings(step_seconds, time_predictions(trainer, min(steps, 3)), setup_seconds)
-    if frozen and frozen.computed:
-        return timings._replace(
-            features=frozen.seconds / frozen.computed, feature_bytes=frozen.bytes / frozen.computed
+    step, *later = (statistics.mean(each[len(each) // 3 :]) for each in seconds.values())
+    return Timings(
+        step,
+        time_predictions(trainer, min(steps, 3)),
+        setup_seconds,
+        features,
+        decoding=CachedWork() if loads_meanwhile(plan.cfg) else mean_work(decoding),
+        adapting_step=later[0] if later else 0.0,
+    )
+
+
+def loads_meanwhile(cfg: CfgNode) -> bool:
+    """Return whether workers load while a GPU computes. On a CPU they take the step's time."""
+    return cfg.MODEL.DEVICE != "cpu" and cfg.DATALOADER.NUM_WORKERS > 0
+
+
+def time_step(trainer: Trainer, workers: int) -> float:
+    """Run a step. Return its seconds with that many workers, less those of the cached work."""
+    decoding = trainer.data.mapper.training_images.cache
+    decoding_before, features_before = decoding.seconds, feature_seconds(trainer)
+    trainer.run_step()
+    seconds, loading = (trainer.storage.history(name).latest() for name in ("time", "data_time"))
+    if trainer.frozen_backbone:
+        seconds -= feature_seconds(trainer) - features_before
+    if workers and trainer.cfg.MODEL.DEVICE != "cpu":
+        return max(seconds - loading, loading / workers)
+    return seconds - (decoding.seconds - decoding_before)
+
+
+def feature_seconds(trainer: Trainer) -> float:
+    return trainer.frozen_backbone.cache.seconds if trainer.frozen_backbone else 0.0
+
+
+def mean_work(cache: WorkCache) -> CachedWork:
+    count = max(cache.computed, 1)
+    return CachedWork(cache.seconds / count, cache.bytes / count)
+
+
+def require_memory_to_merge(trainer: Trainer) -> None:
+    """Refuse a job whose limit would end it at its first checkpoint, and with no message."""
+    limit = job_memory_limit()
+    needed = CHECKPOINT_COPIES * sum(x.nbytes for x in trainer.model.state_dict().values())
+    short = max(all_gather(needed - limit.free if limit else 0))
+    if short > 0:
+        raise UserError(
+            f"Too little memory is left to merge the model{f': {limit}' if limit else ''}. "
+            f"Give the job at least {(short >> 20) + 1} MB more."
         )
-    return timings
 
 
 def time_predictions(trainer: Trainer, images: int) -> float:

@@ -2,9 +2,8 @@
 
 import contextlib
 import hashlib
-import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from detectron2.config import CfgNode
@@ -17,6 +16,7 @@ from ..layers.norms import convolution_dtype
 from ..methods import build_method
 from ..methods.base import conv_layers
 from ..modeling.builders import memory_format
+from ..utils.cached_work import WorkCache
 
 #: The stride of a ResNet's last stage, to a multiple of which inference pads an image.
 PADDING = 32
@@ -61,10 +61,7 @@ class FrozenBackbone:
         self.strides = {name: shape.stride for name, shape in resnet.output_shape().items()}
         self.layout = memory_format(cfg)
         self.uses_cache = cfg.SOLVER.FEATURE_CACHE_MB > 0
-        self.free_bytes = cfg.SOLVER.FEATURE_CACHE_MB << 20
-        self.cache: dict[Any, dict[str, CompactFeatures]] = {}
-        #: For the cost model: how many images' features were computed, their seconds and bytes.
-        self.computed, self.seconds, self.bytes = 0, 0.0, 0
+        self.cache = WorkCache(cfg.SOLVER.FEATURE_CACHE_MB << 20, size_of)
 
     @contextlib.contextmanager
     def in_place_of_resnet(self) -> Iterator[None]:
@@ -79,7 +76,7 @@ class FrozenBackbone:
     def features(self, batch: Tensor) -> dict[str, Tensor]:
         """Return each output stage's features for normalised, padded images of (N, 3, H, W)."""
         if not self.uses_cache:
-            return self.compute(batch)
+            return self.folded(batch)
         per_image = [self.image_features(without_padding(image)) for image in batch]
         features = {}
         for name, stride in self.strides.items():
@@ -88,27 +85,18 @@ class FrozenBackbone:
             features[name] = padded_batch(stage, height, width, self.layout)
         return features
 
-    def compute(self, batch: Tensor) -> dict[str, Tensor]:
-        """Run the folded ResNet, and count its time."""
-        started = time.perf_counter()
-        features = self.folded(batch)
-        self.computed += len(batch)
-        self.seconds += time.perf_counter() - started
-        return features
-
     def image_features(self, image: Tensor) -> dict[str, CompactFeatures]:
         """Return one image's features from the cache, or compute and, if they fit, cache them."""
+
+        def compute() -> dict[str, CompactFeatures]:
+            return {name: CompactFeatures.of(x) for name, x in self.folded(image[None]).items()}
+
         key = image.shape, hashlib.sha256(image.contiguous().cpu().numpy().data).digest()
-        if key in self.cache:
-            return self.cache[key]
-        outputs = self.compute(image[None])
-        features = {name: CompactFeatures.of(output) for name, output in outputs.items()}
-        size = sum(tensor.nbytes for stage in features.values() for tensor in stage)
-        self.bytes += size
-        # Nothing is evicted: each epoch visits every image, so any image is as good to keep.
-        if size <= self.free_bytes:
-            self.cache[key], self.free_bytes = features, self.free_bytes - size
-        return features
+        return self.cache.get(key, compute)
+
+
+def size_of(features: dict[str, CompactFeatures]) -> int:
+    return sum(tensor.nbytes for stage in features.values() for tensor in stage)
 
 
 def without_padding(image: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import signal
-import statistics
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -15,13 +14,10 @@ from detectron2.utils import comm
 from detectron2.utils.events import JSONWriter, TensorboardXWriter
 from tqdm import tqdm
 
-from ..config.nodes import with_overrides
-from ..planner.deadline import Deadline
 from ..runs.checkpoint import Checkpoint
-from ..runs.folder import RunFolder
-from ..utils.comm import all_gather, from_main_rank
+from ..utils.comm import all_gather
 from ..utils.errors import Interrupted
-from ..utils.files import report_write_errors, write_atomically
+from ..utils.files import report_write_errors
 from ..utils.logs import logger
 from ..utils.progress import SECONDS_BETWEEN_LOG_LINES
 from ..utils.signals import STOP_SIGNALS
@@ -63,71 +59,6 @@ class LossNormaliser(HookBase):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.trainer.model.loss_normalizer = state["ranks"][comm.get_rank() % len(state["ranks"])]
-
-
-class TimeBudgetHook(HookBase):
-    """Changes MAX_ITER when the machine's speed changes, so that the run ends by its deadline.
-
-    Each change is recorded in SOLVER.LENGTHS. A run from that config replays the changes, and so
-    has the same learning rate at every step.
-    """
-
-    #: How often in a run the speed is checked.
-    CHECKS = 20
-
-    def __init__(self, folder: RunFolder, deadline: Deadline | None) -> None:
-        self.folder, self.deadline = folder, deadline
-        self.step_seconds: list[float] = []
-
-    def before_train(self) -> None:
-        solver = self.trainer.cfg.SOLVER
-        #: The MAX_ITER that the learning rate scheduler was built for.
-        self.scheduled_length = solver.MAX_ITER
-        self.period = max(solver.MAX_ITER // self.CHECKS, 5)
-        # If the user has since chosen another length, the record no longer applies.
-        if solver.LENGTHS and solver.LENGTHS[-1][1] == solver.MAX_ITER:
-            self.lengths = list(solver.LENGTHS)
-        else:
-            self.lengths = [[0, solver.MAX_ITER]]
-
-    def before_step(self) -> None:
-        trainer, step = self.trainer, self.trainer.iter
-        is_warmed_up = step >= max(2 * self.period, trainer.cfg.SOLVER.WARMUP_ITERS)
-        if self.deadline and is_warmed_up and step % self.period == 0:
-            self.fit_length_to(self.deadline, step)
-        length = next(length for start, length in reversed(self.lengths) if start <= step)
-        if length != self.scheduled_length:
-            cfg = with_overrides(trainer.cfg, {"SOLVER.MAX_ITER": length})
-            trainer.solver.reschedule(cfg, step)
-            self.scheduled_length = length
-        self.step_started = monotonic()
-
-    def after_step(self) -> None:
-        self.step_seconds.append(monotonic() - self.step_started)
-
-    def fit_length_to(self, deadline: Deadline, step: int) -> None:
-        """Change the run's length if, at the recent speed, it would end too early or too late."""
-        trainer, now = self.trainer, monotonic()
-        recent = self.step_seconds[-2 * self.period :]
-        seconds, slowdown = statistics.mean(recent), deadline.slowdown(step, recent)
-        offsets = (deadline.tolerance, 0, -deadline.tolerance)
-        shortest, length, longest = from_main_rank(
-            [deadline.longest_run(step, slowdown, now + offset) for offset in offsets]
-        )
-        # Even a run that is out of time needs some steps at a falling learning rate.
-        length = max(length, min(trainer.max_iter, step + self.period))
-        if shortest <= trainer.max_iter <= longest or length == trainer.max_iter:
-            return
-        logger.info(
-            f"Steps are {'slower' if length < trainer.max_iter else 'faster'} than planned "
-            f"({seconds:.2f} s): training for {length} steps, not {trainer.max_iter}, to finish "
-            "on time."
-        )
-        self.lengths.append([step, length])
-        overrides = {"SOLVER.MAX_ITER": length, "SOLVER.LENGTHS": list(self.lengths)}
-        trainer.cfg, trainer.max_iter = with_overrides(trainer.cfg, overrides), length
-        if comm.is_main_process():
-            write_atomically(self.folder.config, trainer.cfg.dump(allow_unicode=True))
 
 
 class CheckpointHook(HookBase):

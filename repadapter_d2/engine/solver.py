@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config.nodes import with_overrides
+from ..config.phases import training_phases
 from ..methods import build_method
 from ..modeling.builders import find_resnet
 from ..utils.errors import UserError
@@ -26,8 +27,6 @@ LAST_LAYERS = (
     "predictor",
     "lowres",
 )
-#: After a frozen phase the heads have learned, so the learning rate rises only to this fraction.
-SECOND_PHASE_PEAK = 0.5
 
 
 def autocast_dtype(cfg: CfgNode) -> torch.dtype | None:
@@ -44,7 +43,7 @@ def autocast_dtype(cfg: CfgNode) -> torch.dtype | None:
 def with_scaled_decay(cfg: CfgNode) -> CfgNode:
     """Move the steps at which the learning rate drops, if the time budget changed the length."""
     solver = cfg.SOLVER
-    lengths = [length for _, length in solver.LENGTHS]
+    lengths = [length for _, length, *_ in solver.LENGTHS]
     if solver.MAX_ITER not in lengths[1:]:
         return cfg
     scaled = {round(step * solver.MAX_ITER / lengths[0]) for step in solver.STEPS}
@@ -54,22 +53,22 @@ def with_scaled_decay(cfg: CfgNode) -> CfgNode:
 
 def build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
     """Build Detectron2's schedule or, for a cosine over two phases, one cosine for each."""
-    solver = cfg.SOLVER
-    frozen, total = solver.FROZEN_ITERS, solver.MAX_ITER
-    if not (0 < frozen < total and solver.LR_SCHEDULER_NAME == "WarmupCosineLR"):
+    solver, phases = cfg.SOLVER, training_phases(cfg)
+    if len(phases) == 1 or solver.LR_SCHEDULER_NAME != "WarmupCosineLR":
         return build_lr_scheduler(with_scaled_decay(cfg), optimizer)
-    phases = [
+    cosines = [
         WarmupParamScheduler(
-            CosineParamScheduler(peak, 0),
+            CosineParamScheduler(phase.peak, 0),
             solver.WARMUP_FACTOR,
-            min(solver.WARMUP_ITERS / steps, 0.1),
+            min(solver.WARMUP_ITERS / (phase.end - phase.start), 0.1),
             solver.WARMUP_METHOD,
         )
-        for steps, peak in ((frozen, 1.0), (total - frozen, SECOND_PHASE_PEAK))
+        for phase in phases
     ]
-    lengths = [frozen / total, 1 - frozen / total]
+    total = solver.MAX_ITER
+    lengths = [phase.end / total - phase.start / total for phase in phases]
     return LRMultiplier(
-        optimizer, CompositeParamScheduler(phases, lengths, ["rescaled"] * 2), total
+        optimizer, CompositeParamScheduler(cosines, lengths, ["rescaled"] * len(phases)), total
     )
 
 

@@ -4,7 +4,7 @@ from time import monotonic
 
 from detectron2.engine import HookBase
 
-from ..planner.deadline import Deadline
+from .time_budget import TimeBudgetHook
 
 #: The machine's current speed is judged by this many steps.
 RECENT_STEPS = 100
@@ -13,16 +13,16 @@ RECENT_STEPS = 100
 class TimeLeft(HookBase):
     """Estimates the time left from the plan's cost model, or else from the pace so far."""
 
-    def __init__(self, deadline: Deadline | None) -> None:
-        self.deadline = deadline
+    def __init__(self, budget: TimeBudgetHook) -> None:
+        self.budget = budget
 
     def before_train(self) -> None:
         self.started = monotonic()
 
     def seconds(self) -> float:
         """Return the time from the step that has just ended to the end of the run."""
-        trainer, done = self.trainer, self.trainer.iter + 1
-        if self.deadline is None:
+        trainer, done, deadline = self.trainer, self.trainer.iter + 1, self.budget.deadline
+        if deadline is None:
             # By the wall clock, so that validations count too.
             seconds_per_step = (monotonic() - self.started) / (done - trainer.start_iter)
             return seconds_per_step * (trainer.max_iter - done)
@@ -30,5 +30,5 @@ class TimeLeft(HookBase):
         recent = [
             seconds for seconds, _ in trainer.storage.history("time").values()[-RECENT_STEPS:]
         ]
-        slowdown = self.deadline.slowdown(done, recent)
-        return self.deadline.seconds_left(done, trainer.max_iter, slowdown)
+        slowdown = deadline.slowdown(done, recent)
+        return deadline.seconds_left(done, trainer.max_iter, slowdown)

@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from detectron2.config import CfgNode
 from detectron2.engine import TrainerBase
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules
 from torch.nn.parallel import DistributedDataParallel
 
+from ..config.phases import phase_at, training_phases
 from ..data.batches import Batches, to_device
 from ..evaluation.plots import pretrained_scales
+from ..modeling.box_losses import start_at_frequencies
 from ..modeling.detector import build_detector
 from ..planner.plan import Plan
 from ..pretrained.loading import load_weights
@@ -49,9 +52,10 @@ class Trainer(TrainerBase):
         self.solver = Solver(cfg, self.model, scale_loss)
         self.optimizer = self.solver.optimizer
         self.iter = self.start_iter = resumed.step if resumed else 0
-        self.max_iter = cfg.SOLVER.MAX_ITER
+        self.max_iter, self.minutes = cfg.SOLVER.MAX_ITER, plan.minutes
         self.started = time.monotonic() - (resumed.seconds if resumed else 0)
-        self.scales = resumed.pretrained_scales if resumed else pretrained_scales(self.model)
+        # A run that was frozen until now has stored none.
+        self.scales = (resumed and resumed.pretrained_scales) or pretrained_scales(self.model)
         #: The stop signal that this rank has received, and whether any rank has had one.
         self.signal_received, self.stopping = 0, False
         #: Each iteration and its losses, while they are still on the device.
@@ -74,6 +78,11 @@ class Trainer(TrainerBase):
     def scheduler(self) -> Any:
         return self.solver.scheduler
 
+    def follow(self, cfg: CfgNode) -> None:
+        """Go on under a config that differs only in its length and its phases."""
+        self.cfg = self.data.cfg = cfg
+        self.max_iter = cfg.SOLVER.MAX_ITER
+
     def train(self, hook_states: dict[str, Any]) -> None:
         """Restore the hooks' saved states, and run the remaining steps."""
         self.load_state_dict({"iteration": self.iter, "hooks": hook_states})
@@ -94,7 +103,8 @@ class Trainer(TrainerBase):
         """Return whether `step` is the last or, with a `period`, a multiple or a phase's end."""
         if step == self.max_iter:
             return True
-        return period > 0 and (step % period == 0 or step == self.cfg.SOLVER.FROZEN_ITERS)
+        ends_a_phase = any(step == phase.end for phase in training_phases(self.cfg))
+        return period > 0 and (step % period == 0 or ends_a_phase)
 
     def checkpoint_is_due(self, step: int) -> bool:
         periods = self.cfg.SOLVER.CHECKPOINT_PERIOD, self.cfg.TEST.EVAL_PERIOD
@@ -103,8 +113,9 @@ class Trainer(TrainerBase):
     def backbone_for_this_step(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the ResNet runs folded and cached, if this step freezes it."""
         solver = self.cfg.SOLVER
-        always_frozen = self.cfg.MODEL.TRANSFER.METHOD == "frozen" and solver.FEATURE_CACHE_MB
-        if not (always_frozen or self.iter < solver.FROZEN_ITERS):
+        # With neither key, a frozen ResNet runs as in stock Detectron2.
+        is_asked_for = solver.FEATURE_CACHE_MB or solver.FROZEN_ITERS
+        if not (is_asked_for and phase_at(self.cfg, self.iter).is_frozen):
             self.frozen_backbone = None  # Which frees the cache.
             return contextlib.nullcontext()
         if self.frozen_backbone is None:
@@ -174,6 +185,7 @@ class Trainer(TrainerBase):
             pretrained_scales=self.scales,
             seconds=self.seconds,
             rank_statistics=gather(statistics) if unpooled else [],
+            minutes=self.minutes,
             hooks=self.state_dict().get("hooks", {}),
         )
 
@@ -205,6 +217,9 @@ def build_starting_model(plan: Plan, data: Batches) -> Any:
 
     if plan.checkpoint:
         plan.checkpoint.restore(model)
-    elif plan.weights:
+        return model
+    if cfg.MODEL.ROI_BOX_HEAD.FREQUENCY_BIAS:  # Pretrained outputs then replace their own.
+        start_at_frequencies(model, data.class_counts())
+    if plan.weights:
         load_weights(model, plan.weights, cfg, backbone_inputs, cfg.MODEL.TRANSFER.FILTER_NORM)
     return model

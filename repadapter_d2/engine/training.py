@@ -21,9 +21,10 @@ from ..utils.comm import from_main_rank
 from ..utils.files import write_atomically, write_json
 from ..utils.logs import logger
 from .checkpointing import Checkpointer
-from .hooks import CheckpointHook, LossNormaliser, ProgressHook, StopSignalHook, TimeBudgetHook
+from .hooks import CheckpointHook, LossNormaliser, ProgressHook, StopSignalHook
 from .preview import write_batch_preview
 from .progress_page import ProgressPageHook, training_progress
+from .time_budget import TimeBudgetHook
 from .time_left import TimeLeft
 from .trainer import Trainer
 
@@ -58,11 +59,12 @@ def run_training(plan: Plan, user_hooks: Sequence[HookBase]) -> None:
     )
 
     checkpointer = Checkpointer(trainer, folder, plan.split)
+    time_budget = TimeBudgetHook(folder, plan.deadline)
     trainer.register_hooks(
         [
             StopSignalHook(),
             LossNormaliser(),
-            TimeBudgetHook(folder, plan.deadline),
+            time_budget,
             *user_hooks,
             CheckpointHook(checkpointer, plan.checkpoint),
         ]
@@ -76,7 +78,7 @@ def run_training(plan: Plan, user_hooks: Sequence[HookBase]) -> None:
         if trainer.start_iter < trainer.max_iter:  # It was chosen for a model that is now replaced.
             folder.threshold.unlink(missing_ok=True)
         write_batch_preview(folder.path / "batch.jpg", trainer.data, cfg)
-        time_left = TimeLeft(plan.deadline)
+        time_left = TimeLeft(time_budget)
         trainer.register_hooks([time_left, ProgressHook(folder.metrics, time_left)])
         if cfg.DATASETS.TEST:  # Otherwise no report would replace the page at the end.
             trainer.register_hooks([ProgressPageHook(folder, time_left)])

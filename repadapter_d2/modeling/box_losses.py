@@ -1,5 +1,7 @@
 """The box head's output layers, with losses that tie a score to how well its box fits."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
@@ -8,7 +10,10 @@ from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from detectron2.structures import Boxes, Instances
 from detectron2.structures.boxes import matched_pairwise_iou
 from fvcore.nn import giou_loss
-from torch import Tensor
+from torch import Tensor, nn
+
+#: About this fraction of the sampled proposals is background.
+BACKGROUND_PRIOR = 0.75
 
 
 class QualityOutputLayers(FastRCNNOutputLayers):
@@ -44,3 +49,17 @@ class QualityOutputLayers(FastRCNNOutputLayers):
             targets[:, -1] = 1 - targets.sum(1)
             losses["loss_cls"] = F.cross_entropy(scores, targets)
         return losses
+
+
+@torch.no_grad()
+def start_at_frequencies(model: nn.Module, counts: Mapping[int, int]) -> None:
+    """Set the bias of every class score, so that the model starts by guessing the frequencies.
+
+    Args:
+        counts: the number of labels of each class.
+    """
+    for layers in model.modules():
+        if isinstance(layers, FastRCNNOutputLayers):
+            smoothed = torch.tensor([counts.get(i, 0) + 1.0 for i in range(layers.num_classes)])
+            objects = (1 - BACKGROUND_PRIOR) * smoothed / smoothed.sum()
+            layers.cls_score.bias.copy_(F.pad(objects, (0, 1), value=BACKGROUND_PRIOR).log())

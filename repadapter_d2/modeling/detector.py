@@ -8,7 +8,7 @@ from detectron2.layers import Conv2d, NaiveSyncBatchNorm
 from detectron2.layers import ROIAlign as StockROIAlign
 from detectron2.modeling import build_model
 from detectron2.modeling.proposal_generator.rpn import RPN, StandardRPNHead
-from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers, MaskRCNNConvUpsampleHead
 from detectron2.structures import ImageList
 from fvcore.nn.precise_bn import get_bn_modules
 
@@ -17,6 +17,7 @@ from ..methods.base import conv_layers
 from ..utils.errors import UserError
 from .box_losses import QualityOutputLayers
 from .builders import find_resnet, memory_format
+from .mask_losses import DiceMaskHead
 from .merged_state_dict import keep_state_dict_unmerged
 from .roi_align import ROIAlign
 from .rpn_losses import QualityRPN
@@ -58,6 +59,9 @@ def build_detector(cfg: CfgNode) -> Any:
     keep_state_dict_unmerged(model)
     if cfg.MODEL.RPN.ANCHORS_PER_OBJECT and type(getattr(model, "proposal_generator", None)) is RPN:
         model.proposal_generator = QualityRPN(cfg, model.backbone.output_shape()).to(model.device)
+    mask_head = getattr(getattr(model, "roi_heads", None), "mask_head", None)
+    if cfg.MODEL.ROI_MASK_HEAD.DICE_WEIGHT and type(mask_head) is MaskRCNNConvUpsampleHead:
+        model.roi_heads.mask_head = DiceMaskHead(cfg, mask_head).to(model.device)
     model.to(memory_format=memory_format(cfg))
     on_cpu, kernels = cfg.MODEL.DEVICE == "cpu", cfg.MODEL.CPU_KERNELS
     box_head = cfg.MODEL.ROI_BOX_HEAD

@@ -1,13 +1,16 @@
-"""Work out how many steps fit into the time that the user has."""
+"""Work out how many steps of a recipe fit into the time that the user has."""
 
 import bisect
 import math
 
 from detectron2.config import CfgNode
 
+from ..config.dependent_keys import largest_size
 from ..config.load import UserConfig
 from ..config.nodes import get_key
-from .cost import Timings, TrainingCost
+from ..config.phases import training_phases
+from ..config.schedule import configured_steps
+from .cost import Cache, Measurement, Timings, TrainingCost, cached_views
 from .deadline import Deadline, PeriodicCost
 from .facts import Facts
 from .recipe import Choice, Schedule
@@ -20,6 +23,10 @@ MAX_EPOCHS, MIN_STEPS = 80, 1000
 TOLERANCE = 0.05
 #: The fraction of the time that checkpoints and validations may take, and their largest number.
 CHECKPOINT_TIME_FRACTION, MAX_CHECKPOINTS = 0.06, 10
+#: A shorter second phase may not win back what it loses by raising the learning rate again.
+MIN_ADAPTING_STEPS, MIN_ADAPTING_EPOCHS = 200, 1.5
+#: Until it is measured, adapting is taken to cost this many of the frozen ResNet's forward passes.
+ADAPTING_COST = 2.5
 NO_STEP_LIMIT = 10**9
 PERIOD_KEYS = ("SOLVER.CHECKPOINT_PERIOD", "TEST.EVAL_PERIOD")
 
@@ -37,47 +44,64 @@ def minutes_of(user: UserConfig) -> float:
     return user.minutes or DEFAULT_MINUTES
 
 
-def estimate_steps(facts: Facts, cfg: CfgNode, size: int) -> int:
-    """Estimate how many steps fit at a short side of `size`, from the first measurement."""
-    first = facts.measurements[0]
-    timings = first.timings.scaled(size / first.key.size if first.key.size else 1)
-    cost = training_cost(facts, cfg, timings, first.key.batch_size)
-    seconds = first.seconds_left
-    seconds -= min(max(0.1 * seconds, validation_seconds(facts, timings)), seconds / 2)
-    return bisect.bisect(range(1, NO_STEP_LIMIT), seconds, key=cost.seconds)
+def steps_per_epoch(facts: Facts, cfg: CfgNode) -> float:
+    return facts.training_images(cfg) / cfg.SOLVER.IMS_PER_BATCH
 
 
-def training_cost(facts: Facts, cfg: CfgNode, timings: Timings, batch_size: int) -> TrainingCost:
-    images_per_step = batch_size // facts.machine.devices
-    return TrainingCost.of(cfg, facts.training_images(cfg), images_per_step, timings)
+def shortest_second_phase(facts: Facts, cfg: CfgNode) -> int:
+    return max(MIN_ADAPTING_STEPS, math.ceil(MIN_ADAPTING_EPOCHS * steps_per_epoch(facts, cfg)))
 
 
-def validation_seconds(facts: Facts, timings: Timings) -> float:
-    return len(facts.data.scored) * timings.image / facts.machine.devices
+def expected_steps(facts: Facts, cfg: CfgNode, measurement: int = -1) -> int:
+    """Return the length that the config will come to: 0 if that needs timings which are not taken.
+
+    Args:
+        measurement: the index of the one to estimate from.
+    """
+    if not facts.is_timed:
+        return configured_steps(cfg, facts.training_images(cfg))
+    if not facts.measurements:
+        return 0
+    return fit_schedule(facts, cfg, facts.measurements[measurement]).steps
 
 
-def max_steps(facts: Facts, cfg: CfgNode) -> int:
-    """Return the number of steps beyond which more time is not used."""
-    if facts.user.minutes:
-        return NO_STEP_LIMIT
-    return int(max(MIN_STEPS, MAX_EPOCHS * facts.training_images(cfg) / cfg.SOLVER.IMS_PER_BATCH))
+def training_cost(facts: Facts, cfg: CfgNode, timings: Timings) -> TrainingCost:
+    """Return what the config's steps cost, from timings at its image size and batch size."""
+    solver, files = cfg.SOLVER, len(facts.data.train)
+    images_per_step = max(solver.IMS_PER_BATCH // facts.machine.devices, 1)
+    repeats, views = facts.data.mean_repeats(cfg.DATALOADER), cached_views(cfg)
+    megabytes = solver.FEATURE_CACHE_MB if views else 0
+    estimate = timings.step + ADAPTING_COST * images_per_step * timings.features.seconds
+    return TrainingCost(
+        frozen_step=timings.step,
+        adapting_step=timings.adapting_step or estimate,
+        frozen_steps=math.inf if cfg.MODEL.TRANSFER.METHOD == "frozen" else solver.FROZEN_ITERS,
+        images_per_step=images_per_step,
+        features=Cache(timings.features, megabytes, files, repeats, max(views, 1)),
+        decoding=Cache(timings.decoding, cfg.DATALOADER.CACHE_MB, files, repeats),
+        start=facts.steps_done,
+    )
 
 
-def fit_schedule(facts: Facts, cfg: CfgNode) -> Schedule:
+def fit_schedule(facts: Facts, cfg: CfgNode, measured: Measurement) -> Schedule:
     """Return the most steps that fit beside the checkpoints and validations."""
-    last, minutes, most = facts.measurements[-1], minutes_of(facts.user), max_steps(facts, cfg)
-    timings = last.timings
-    cost = training_cost(facts, cfg, timings, cfg.SOLVER.IMS_PER_BATCH)
-    seconds = last.seconds_left - 3 * timings.setup
-    validating = validation_seconds(facts, timings)
-    saving = 4 * timings.setup + cfg.TEST.PRECISE_BN.NUM_ITER * cost.seconds(1) / 4
+    size, minutes = largest_size(cfg.INPUT.MIN_SIZE_TRAIN), minutes_of(facts.user)
+    timings = measured.timings.scaled(size / measured.key.size if measured.key.size else 1)
+    cost, done = training_cost(facts, cfg, timings), facts.steps_done
+    most = NO_STEP_LIMIT
+    if not facts.user.minutes:
+        most = int(max(MIN_STEPS, MAX_EPOCHS * steps_per_epoch(facts, cfg)))
+
+    validating = len(facts.data.scored) * timings.image / facts.machine.devices
+    saving = 4 * timings.setup + cfg.TEST.PRECISE_BN.NUM_ITER * cost.seconds(done + 1) / 4
     pause = saving + validating
+    # A run that goes on from a trained model validates that first.
+    before_training = 3 * timings.setup + (pause if done or facts.earlier else 0)
+    seconds = max(measured.seconds_left - before_training, measured.seconds_left / 2)
     pauses = int(min(max(CHECKPOINT_TIME_FRACTION * seconds / pause, 1), MAX_CHECKPOINTS))
     for_training = max(seconds - pauses * pause, seconds / 2)
-    steps = bisect.bisect(range(1, most + 1), for_training, key=cost.seconds)
-    # The run ends three quarters into its last period. At the very end of it, a run that grew
-    # by a few steps would be validated there, and again at its new end.
-    period = max(math.ceil(steps / (pauses - 0.25)), 1)
+    steps = done + bisect.bisect(range(done + 1, most + 1), for_training, key=cost.seconds)
+    period = checkpoint_period(done, steps, pauses)
 
     deadline, warnings = None, []
     if pause > seconds / 2:
@@ -90,17 +114,28 @@ def fit_schedule(facts: Facts, cfg: CfgNode) -> Schedule:
             PeriodicCost(saving, (save_every, validate_every)),
             PeriodicCost(validating, (validate_every, 0)),
         ]
-        end = last.taken_at + last.seconds_left
+        end = measured.taken_at + measured.seconds_left
         deadline = Deadline(end, TOLERANCE * 60 * minutes, most, cost, periodic)
-        if facts.user_sets(*PERIOD_KEYS):
-            steps = deadline.longest_run(0, 1.0, end - seconds)
-    if steps < 50:
+        steps = deadline.longest_run(done, 1.0, end - seconds)
+        if cfg.SOLVER.AUTO_PHASES and not training_phases(cfg, steps)[-1].is_frozen:
+            proper = cfg.SOLVER.FROZEN_ITERS + shortest_second_phase(facts, cfg)
+            deadline = deadline._replace(min_steps=min(proper, steps))
+    if steps - done < 50:
         warnings.append(f"{minutes:g} minutes are too few to learn in. Raise --minutes.")
 
-    steps, limit = max(steps, 1), f"what {minutes:g} minutes allow"
-    if steps == most:
-        limit = "enough for this much data"
-    reason = f"{steps}, {limit} at a measured {cost.seconds(steps) / steps:.2f} s a step"
-    return Schedule(
-        steps, Choice(dict.fromkeys(PERIOD_KEYS, period), "Steps", reason), deadline, warnings
-    )
+    steps = max(steps, done + 1)
+    limit = "enough for this much data" if steps == most else f"what {minutes:g} minutes allow"
+    count = f"{steps - done} more" if done else steps
+    reason = f"{count}, {limit} at a measured {cost.seconds(steps) / (steps - done):.2f} s a step"
+    choice = Choice(dict.fromkeys(PERIOD_KEYS, period), "Steps", reason)
+    return Schedule(steps, choice, deadline, warnings)
+
+
+def checkpoint_period(done: int, steps: int, checkpoints: int) -> int:
+    """Return the period that gives about this many checkpoints from step `done` to `steps`.
+
+    The run ends three quarters into its last period. At the very end of it, a run that grew by a
+    few steps would be validated there, and again at its new end.
+    """
+    periods = max(round(checkpoints * steps / max(steps - done, 1)), 1)
+    return max(math.ceil(steps / (periods - 0.25)), 1)

@@ -1,97 +1,111 @@
 """The cost model: how long a number of training steps take, from measured timings."""
 
-from dataclasses import dataclass
+import bisect
 from typing import NamedTuple
 
 from detectron2.config import CfgNode
 
 from ..config.dependent_keys import largest_size
+from ..config.phases import while_frozen
 
-#: Adapting res4 and res5 costs about this many of the ResNet's frozen forward passes.
-ADAPTING_COST = 3.0
+
+class CachedWork(NamedTuple):
+    """Work on one image whose result is kept, so that later epochs are spared it."""
+
+    seconds: float = 0.0
+    bytes: float = 0.0
 
 
 class Timings(NamedTuple):
     """Measured seconds: for one training step, to predict one image, and to build the trainer."""
 
-    #: While the ResNet is frozen, this leaves out the time for its features.
+    #: In the first phase, and without the two kinds of cached work.
     step: float
     image: float
     setup: float
-    #: While it is frozen: the seconds to compute one image's features, and their cached size.
-    features: float = 0.0
-    feature_bytes: float = 0.0
+    #: Computing a frozen ResNet's features, and decoding a file.
+    features: CachedWork = CachedWork()
+    decoding: CachedWork = CachedWork()
+    #: A step of the second phase, without decoding. 0 if that was not measured.
+    adapting_step: float = 0.0
 
     def scaled(self, ratio: float) -> "Timings":
         """Estimate the timings for images whose sides are `ratio` times as long."""
         # The box heads and the optimizer cost the same at any size, so a step grows more slowly
-        # than the pixels: with the side or, if the ResNet is no part of it, with the side's root.
+        # than the pixels.
         return self._replace(
-            step=self.step * (ratio**0.5 if self.features else ratio),
+            step=self.step * ratio ** (1 if self.features.seconds else 1.5),
             image=self.image * ratio**1.5,
-            features=self.features * ratio**2,
-            feature_bytes=self.feature_bytes * ratio**2,
+            features=CachedWork(*(value * ratio**2 for value in self.features)),
+            adapting_step=self.adapting_step * ratio**1.5,
         )
 
 
-@dataclass(frozen=True)
-class TrainingCost:
-    """The time that training takes on one device, whose steps differ while the ResNet is frozen."""
+class Cache(NamedTuple):
+    """A cache that is filled in the order of training, and evicts nothing."""
 
-    timings: Timings
-    images_per_step: int = 1
-    #: The training images, and in how many flips and rotations each is seen.
+    work: CachedWork = CachedWork()
+    megabytes: int = 0
+    #: The images, how often the sampler draws each in one pass, and in how many flips each is seen.
     images: int = 1
+    repeats: float = 1.0
     views: int = 1
-    cache_bytes: int = 0
+
+    def seconds(self, draws: float) -> float:
+        """Return the time that the work takes for the first `draws` images."""
+        return self.work.seconds * self.misses(draws)
+
+    def misses(self, draws: float) -> float:
+        """Return for about how many of the first `draws` images the result is not in the cache."""
+        room = (self.megabytes << 20) / max(self.work.bytes, 1)
+        if self.distinct(draws) <= room:
+            return self.distinct(draws)
+        until_full = bisect.bisect(range(1, int(draws)), room, key=self.distinct)
+        # Within the first pass, an image recurs only if the sampler repeats it.
+        first_pass = max(min(draws, self.images * self.repeats) - until_full, 0)
+        may_hit = draws - until_full - first_pass / self.repeats
+        return room + draws - until_full - may_hit * room / (self.images * self.views)
+
+    def distinct(self, draws: float) -> float:
+        """Return how many different views the first `draws` images come to."""
+        passes, part = divmod(draws / (self.images * self.repeats), 1)
+        unseen = ((1 - 1 / self.views) ** passes * (1 - part / self.views)) ** self.repeats
+        return self.images * self.views * (1 - unseen)
+
+
+class TrainingCost(NamedTuple):
+    """The time that training takes on one device."""
+
+    #: The seconds for a frozen step and for one that trains the ResNet, without cached work.
+    frozen_step: float
+    adapting_step: float
     #: The steps before the ResNet starts to train.
     frozen_steps: float = 0
-
-    @classmethod
-    def of(
-        cls, cfg: CfgNode, images: int, images_per_step: int, timings: Timings
-    ) -> "TrainingCost":
-        keys, solver = cfg.INPUT, cfg.SOLVER
-        flips = 1 if keys.RANDOM_FLIP == "none" else 2
-        if keys.VERTICAL_FLIP:
-            flips *= 2
-        is_always_frozen = cfg.MODEL.TRANSFER.METHOD == "frozen"
-        return cls(
-            timings,
-            images_per_step=images_per_step,
-            images=images,
-            views=min(flips * 4, 8) if keys.QUARTER_TURNS else flips,
-            cache_bytes=solver.FEATURE_CACHE_MB << 20 if features_are_reused(cfg) else 0,
-            frozen_steps=float("inf") if is_always_frozen else solver.FROZEN_ITERS,
-        )
+    images_per_step: int = 1
+    features: Cache = Cache()
+    decoding: Cache = Cache()
+    #: The steps that a resumed run has behind it. Its caches start empty.
+    start: int = 0
 
     def seconds(self, steps: int) -> float:
-        """Return the time that the first `steps` steps take."""
-        frozen = min(steps, self.frozen_steps)
-        forward_passes = self.cache_misses(frozen * self.images_per_step)
-        forward_passes += ADAPTING_COST * (steps - frozen) * self.images_per_step
-        return steps * self.timings.step + forward_passes * self.timings.features
-
-    def cache_misses(self, seen: float) -> float:
-        """Return for about how many of the first `seen` images the features are not cached."""
-        if seen <= self.images:
-            return seen
-        all_views = self.images * self.views
-        room = self.cache_bytes / max(self.timings.feature_bytes, 1)
-        # An image's view is new with a probability that falls each epoch, until the cache is full.
-        epochs, misses = seen / self.images, 0.0
-        while epochs > 0 and misses < 0.999 * min(room, all_views):
-            misses += min(epochs, 1) * self.images * (1 - misses / all_views)
-            epochs -= 1
-        return misses + max(epochs, 0) * self.images * max(1 - room / all_views, 0)
+        """Return the time from `start` until `steps` steps are done."""
+        to_do = steps - self.start
+        frozen = min(max(self.frozen_steps - self.start, 0), to_do)
+        return (
+            frozen * self.frozen_step
+            + (to_do - frozen) * self.adapting_step
+            + self.features.seconds(frozen * self.images_per_step)
+            + self.decoding.seconds(to_do * self.images_per_step)
+        )
 
 
-def features_are_reused(cfg: CfgNode) -> bool:
-    """Return whether features are cached, and the same pixels recur while the ResNet is frozen."""
-    keys = cfg.INPUT
-    # The first of two phases leaves the jitter out.
-    has_jitter = (keys.SCALE_JITTER or keys.COLOR_JITTER) and not cfg.SOLVER.FROZEN_ITERS
-    return bool(cfg.SOLVER.FEATURE_CACHE_MB) and not (has_jitter or keys.CROP.ENABLED)
+def cached_views(cfg: CfgNode) -> int:
+    """Return in how many flips and rotations a frozen ResNet sees an image, or 0 if none recurs."""
+    keys = while_frozen(cfg).INPUT
+    if keys.SCALE_JITTER or keys.COLOR_JITTER or keys.CROP.ENABLED or keys.TILE:
+        return 0
+    flips = (1 if keys.RANDOM_FLIP == "none" else 2) * (2 if keys.VERTICAL_FLIP else 1)
+    return min(flips * 4, 8) if keys.QUARTER_TURNS else flips
 
 
 class TimingKey(NamedTuple):
@@ -100,14 +114,12 @@ class TimingKey(NamedTuple):
     size: int
     jitter: float
     batch_size: int
+    method: str
 
 
 def timing_key(cfg: CfgNode) -> TimingKey:
-    keys = cfg.INPUT
-    # A run that starts frozen is measured in that phase, which has no jitter.
-    jitter = 0.0 if cfg.SOLVER.FROZEN_ITERS else keys.SCALE_JITTER
-    size = largest_size(keys.MIN_SIZE_TRAIN)
-    return TimingKey(size, jitter, cfg.SOLVER.IMS_PER_BATCH)
+    size, method = largest_size(cfg.INPUT.MIN_SIZE_TRAIN), cfg.MODEL.TRANSFER.METHOD
+    return TimingKey(size, cfg.INPUT.SCALE_JITTER, cfg.SOLVER.IMS_PER_BATCH, method)
 
 
 class Measurement(NamedTuple):

@@ -1,4 +1,6 @@
-"""The rules that follow from the labels alone: the task, limits on detections, NMS and the flip."""
+"""The rules that follow from the labels alone: the task, max detections, NMS, flip and sampler."""
+
+from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
@@ -12,6 +14,8 @@ from .statistics import SAME_OBJECT_IOU
 
 #: NMS stays within each class if over this fraction of some class's labels overlap another class.
 MAX_OVERLAP_FRACTION = 0.02
+#: A class that is in fewer than this fraction of the images is rare.
+REPEAT_THRESHOLD = 0.5
 
 
 def leaves_masks_open(user: UserConfig, cfg: CfgNode) -> bool:
@@ -75,3 +79,16 @@ def choose_flip(facts: Facts, cfg: CfgNode) -> Choice:
     pairs = enumerate(mirrored_classes(classes))
     swaps = [f"{classes[one]!r} with {classes[other]!r}" for one, other in pairs if one < other]
     return Choice({}, "Flip", f"a mirrored image swaps {', '.join(swaps)}") if swaps else NO_CHOICE
+
+
+def choose_class_balance(facts: Facts, cfg: CfgNode) -> Choice:
+    """Draw the images of rare classes more often, and start new class scores at the frequencies."""
+    if len(facts.data.classes) < 2:
+        return NO_CHOICE
+    settings: dict[str, Any] = {"MODEL.ROI_BOX_HEAD.FREQUENCY_BIAS": True}
+    most = float(facts.data.repeat_factors(REPEAT_THRESHOLD).max())
+    if most == 1 or facts.user_sets("DATALOADER.SAMPLER_TRAIN"):
+        return Choice(settings)
+    settings["DATALOADER.SAMPLER_TRAIN"] = "RepeatFactorTrainingSampler"
+    settings["DATALOADER.REPEAT_THRESHOLD"] = REPEAT_THRESHOLD
+    return Choice(settings, "Sampler", f"images of rare classes up to {most:.1f} times as often")

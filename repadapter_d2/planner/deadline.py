@@ -13,9 +13,16 @@ class PeriodicCost(NamedTuple):
     seconds: float
     periods: tuple[int, int]
 
-    def between(self, done: int, length: int) -> float:
-        """Return its total time after step `done`, in a run of `length` steps."""
+    def between(self, done: int, length: int, switch: float) -> float:
+        """Return its total time after step `done`, in a run of `length` steps.
+
+        Args:
+            switch: the end of the frozen phase, where it is done too unless both periods are 0.
+        """
         times = count_multiples(self.periods, length - 1) - count_multiples(self.periods, done)
+        periods = [period for period in self.periods if period]
+        if periods and done < switch < length and all(switch % period for period in periods):
+            times += 1
         return self.seconds * (times + 1)
 
 
@@ -26,6 +33,8 @@ class Deadline(NamedTuple):
     max_steps: int
     training: TrainingCost
     pauses: list[PeriodicCost]
+    #: The length below which the plan's second phase would not pay. 0 if it has none.
+    min_steps: int = 0
 
     def slowdown(self, done: int, recent_seconds: list[float]) -> float:
         """Return the time that the last of `done` steps took, over the time planned for them."""
@@ -35,7 +44,8 @@ class Deadline(NamedTuple):
     def seconds_left(self, done: int, length: int, slowdown: float) -> float:
         """Return the time from step `done` to the end of a run of `length` steps."""
         steps = self.training.seconds(length) - self.training.seconds(done)
-        return slowdown * (steps + sum(each.between(done, length) for each in self.pauses))
+        switch = self.training.frozen_steps
+        return slowdown * (steps + sum(each.between(done, length, switch) for each in self.pauses))
 
     def longest_run(self, done: int, slowdown: float, now: float) -> int:
         """Return the largest MAX_ITER that ends in time, when `done` steps are done at `now`."""
@@ -43,6 +53,14 @@ class Deadline(NamedTuple):
         return done + bisect.bisect(
             lengths, self.at - now, key=lambda length: self.seconds_left(done, length, slowdown)
         )
+
+    def lengths(self, done: int, slowdown: float, now: float) -> list[int]:
+        """Return the lengths that end early by the tolerance, on time, and late by it."""
+        offsets = (self.tolerance, 0, -self.tolerance)
+        return [self.longest_run(done, slowdown, now + offset) for offset in offsets]
+
+    def without_second_phase(self) -> "Deadline":
+        return self._replace(training=self.training._replace(frozen_steps=math.inf), min_steps=0)
 
 
 def count_multiples(periods: tuple[int, int], end: int) -> int:

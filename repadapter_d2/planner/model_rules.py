@@ -8,7 +8,7 @@ from ..config.dependent_keys import SIZE_KEYS, largest_size
 from ..config.nodes import get_key
 from .facts import Facts
 from .recipe import NO_CHOICE, Choice
-from .size_rules import MAX_IMAGE_SIZE, MIN_COARSE_IMAGE_SIZE, MIN_OBJECT_SIZE
+from .size_rules import MAX_IMAGE_SIZE, MIN_OBJECT_SIZE
 
 GPU_CONFIG = "custom/faster_rcnn_R_50_FPN_coco.yaml"
 LIGHT_HEADS_CONFIG = "custom/faster_rcnn_R_50_FPN_cpu.yaml"
@@ -35,13 +35,7 @@ METHOD_KEYS = (
 LIGHT_HEADS_OBJECT_SIZE = 24
 #: The channels of the FPN in Detectron2's own detectors.
 FULL_WIDTH = 256
-LARGE_OBJECT_SIZE = 32
-LEVELS_FOR_LARGE_OBJECTS = {
-    "MODEL.RESNETS.OUT_FEATURES": ["res4", "res5"],
-    "MODEL.FPN.IN_FEATURES": ["res4", "res5"],
-    "MODEL.RPN.IN_FEATURES": ["p4", "p5"],
-    "MODEL.ROI_HEADS.IN_FEATURES": ["p4"],
-}
+USUAL_MASK_POOLER = 14
 
 
 def choose_recipe_file(facts: Facts, cfg: CfgNode) -> str:
@@ -113,11 +107,6 @@ def choose_resnet(facts: Facts, cfg: CfgNode) -> Choice:
         heads = "its own heads"
     elif "res2" not in cfg.MODEL.FPN.IN_FEATURES:
         heads = "new, light heads"
-        data = facts.data.statistics(0)
-        small_object = data.small_object * min(data.short_side, MIN_COARSE_IMAGE_SIZE)
-        may_drop_level = not cfg.MODEL.MASK_ON and not facts.user_sets(*SIZE_KEYS, *LEVEL_KEYS)
-        if may_drop_level and small_object >= LARGE_OBJECT_SIZE:
-            settings |= LEVELS_FOR_LARGE_OBJECTS
     else:
         heads = "new heads"
     source = cfg.MODEL.WEIGHTS or "random weights"
@@ -140,14 +129,17 @@ def choose_stages(facts: Facts, cfg: CfgNode) -> Choice:
     if not (wanted and is_possible):
         # Each positive costs the time of the mask or keypoint head.
         fraction = 0.25 if model.MASK_ON or model.KEYPOINT_ON else 0.5
-        return Choice(roi_sampling(128, fraction) if facts.on_cpu else {})
+        return Choice(roi_sampling(cfg, 128, fraction) if facts.on_cpu else {})
     # Each ROI goes through every stage, so a CPU takes few.
-    sampling = roi_sampling(64, 0.5) if facts.on_cpu else {}
+    sampling = roi_sampling(cfg, 64, 0.5) if facts.on_cpu else {}
     settings = {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads"} | sampling
     return Choice(settings, "Stages", f"a cascade of box heads, {reason}")
 
 
-def roi_sampling(proposals: int, positive_fraction: float) -> dict[str, Any]:
+def roi_sampling(cfg: CfgNode, proposals: int, positive_fraction: float) -> dict[str, Any]:
+    """Return the keys of a CPU's ROI heads. An enlarged mask head gets fewer positives."""
+    if cfg.MODEL.MASK_ON:
+        positive_fraction *= min(USUAL_MASK_POOLER / cfg.MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION, 1)
     return {
         "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": proposals,
         "MODEL.ROI_HEADS.POSITIVE_FRACTION": positive_fraction,
@@ -165,10 +157,14 @@ def choose_start(facts: Facts, cfg: CfgNode) -> Choice:
     if not facts.on_cpu:
         return NO_CHOICE
     if starts_frozen(facts, cfg):
-        quarter_of_memory = facts.machine.memory // 4 // 2**20 // facts.machine.devices
+        half_of_spare = facts.machine.spare_memory // 2 // facts.machine.local_devices
+        # Never 0, which would turn off the rounding of the features and so change the results.
+        megabytes = min(cfg.SOLVER.FEATURE_CACHE_MB, max(half_of_spare >> 20, 1))
         # A crop never recurs, so tiles would fill the cache for nothing.
-        megabytes = 0 if cfg.INPUT.TILE else min(cfg.SOLVER.FEATURE_CACHE_MB, quarter_of_memory)
-        return Choice({"SOLVER.FEATURE_CACHE_MB": megabytes})
+        settings = {"SOLVER.FEATURE_CACHE_MB": 0 if cfg.INPUT.TILE else megabytes}
+        if megabytes == cfg.SOLVER.FEATURE_CACHE_MB or cfg.INPUT.TILE:
+            return Choice(settings)
+        return Choice(settings, "Cache", f"{megabytes} MB of features, as little memory is free")
     return Choice(
         {
             # Only pretrained layers are worth freezing.

@@ -33,7 +33,6 @@ from ..runs.starting_weights import open_starting_weights, with_preprocessing
 from ..utils.comm import all_gather, from_main_rank
 from ..utils.errors import UserError
 from ..utils.logs import logger
-from ..utils.names import normalize_class_name
 from .budget import minutes_of, time_decides_length
 from .cost import Measurement, Timings, timing_key
 from .data_rules import leaves_masks_open
@@ -60,6 +59,8 @@ class Plan:
     augmentations: Sequence[Any] = ()
     #: Set if the time, and not the config, decided the number of steps.
     deadline: Deadline | None = None
+    #: The --minutes that the length was fitted to, or 0.
+    minutes: float | None = 0.0
     #: What checking the data found. None for datasets that the user registered.
     data_report: Report | None = None
     #: Where the config does not suit the data.
@@ -102,14 +103,13 @@ def plan_new_run(
         return Plan(cfg, weights=inputs.weights, augmentations=augmentations)
 
     if measure_speed and time_decides_length(user):
-        facts = replace(facts, is_timed=True)
-        facts = with_measurement(facts, draft(facts), measure_speed, started)
+        facts = measured(facts, draft, measure_speed, started)
     if try_batch_sizes and not facts.on_cpu:
         plan = draft(facts)
         if sizes := batch_sizes_to_try(facts, plan.cfg):
             facts = replace(facts, largest_batch=try_batch_sizes(plan, sizes))
     if measure_speed and facts.is_timed:
-        facts = with_measurement(facts, draft(facts), measure_speed, started)
+        facts = measured(facts, draft, measure_speed, started)
 
     recipe = choose_recipe(facts)
     cfg = write_config(recipe, facts, inputs)
@@ -120,10 +120,11 @@ def plan_new_run(
         weights=inputs.weights,
         augmentations=augmentations,
         deadline=recipe.schedule.deadline if recipe.schedule else None,
+        minutes=user.minutes or 0.0,
         data_report=inputs.datasets.report,
         warnings=warnings,
         split=inputs.datasets.split,
-        validate_at_start=facts.earlier is not None and share_a_class(cfg, facts.earlier),
+        validate_at_start=any(facts.known_classes),
     )
 
 
@@ -183,18 +184,22 @@ def weights_facts(weights: Weights) -> WeightsFacts:
     return WeightsFacts(depth(weights.backbone), bool(weights.heads), is_cascade)
 
 
-def with_measurement(
-    facts: Facts, draft: Plan, measure_speed: Callable[[Plan], Timings], started: float
+def measured(
+    facts: Facts,
+    draft: Callable[[Facts], Plan],
+    measure_speed: Callable[[Plan], Timings],
+    started: float,
 ) -> Facts:
-    """Return the facts with the draft's speed, which is measured unless it is known.
+    """Return the facts with the speed of their draft, which is measured unless it is known.
 
     Args:
         started: when planning began, on the monotonic clock.
     """
-    key = timing_key(draft.cfg)
+    facts = replace(facts, is_timed=True)
+    plan = draft(facts)
+    key = timing_key(plan.cfg)
     known = {each.key: each.timings for each in facts.measurements}
-    long_draft = replace(draft, cfg=with_overrides(draft.cfg, {"SOLVER.MAX_ITER": 10**6}))
-    timings = known.get(key) or measure_speed(long_draft)
+    timings = known.get(key) or measure_speed(plan)
     now, seconds = time.monotonic(), 60 * minutes_of(facts.user)
     # Downloads and checks take at most half of the time away.
     seconds_left = max(seconds - max(all_gather(now - started)), seconds / 2)
@@ -243,8 +248,3 @@ def log_plan(recipe: Recipe, cfg: CfgNode, warnings: Sequence[str]) -> None:
         logger.info("\n".join(["Plan (any KEY VALUE overrides it):", *lines]))
     for warning in (*(recipe.schedule.warnings if recipe.schedule else ()), *warnings):
         logger.warning(warning)
-
-
-def share_a_class(cfg: CfgNode, other: CfgNode) -> bool:
-    names = set(map(normalize_class_name, cfg.DATASETS.CLASSES))
-    return not names.isdisjoint(map(normalize_class_name, other.DATASETS.CLASSES))

@@ -11,9 +11,16 @@ from detectron2.config import CfgNode
 from ..config.load import UserConfig, on_recipe_file
 from ..config.scaling import scaled_to_devices
 from .budget import fit_schedule
-from .data_rules import choose_cross_class_nms, choose_detection_limits, choose_flip, choose_task
+from .data_rules import (
+    choose_class_balance,
+    choose_cross_class_nms,
+    choose_detection_limits,
+    choose_flip,
+    choose_task,
+)
 from .earlier_run import inherited_choices
 from .facts import Facts
+from .mask_rules import choose_mask_head
 from .model_rules import (
     choose_keypoint_head,
     choose_recipe_file,
@@ -24,22 +31,23 @@ from .model_rules import (
 from .recipe import Choice, Recipe
 from .size_rules import choose_anchors, choose_tile
 from .throughput_rules import choose_batch_size, choose_workers
-from .training_rules import choose_jitter, choose_phases, choose_size, drop_flips_if_short
+from .training_rules import choose_jitter, choose_phases, choose_size, plans_phases
 
 Rule = Callable[[Facts, CfgNode], Choice]
 
 RULES: tuple[Rule, ...] = (
     choose_resnet,
-    choose_stages,
+    choose_mask_head,
     choose_keypoint_head,
+    choose_stages,
     choose_detection_limits,
     choose_cross_class_nms,
     choose_flip,
+    choose_class_balance,
     choose_start,
     choose_size,
     choose_anchors,
     choose_phases,
-    drop_flips_if_short,
     choose_jitter,
     choose_batch_size,
     choose_workers,
@@ -50,10 +58,13 @@ RULES_FOR_A_CONFIG_FILE: tuple[Rule, ...] = (choose_flip, choose_workers)
 def choose_recipe(facts: Facts) -> Recipe:
     """Return the recipe for these facts. A timed run has no length until it has been measured."""
     rules = RULES_FOR_A_CONFIG_FILE if facts.user.has_config_file else RULES
+    if facts.steps_done:
+        may_adapt = facts.is_timed and plans_phases(facts, facts.user.cfg)
+        rules = (choose_phases, choose_jitter, choose_workers) if may_adapt else (choose_workers,)
     recipe = apply_rules(facts, choose_base(facts), rules)
     if not facts.measurements:
         return recipe
-    schedule = fit_schedule(facts, recipe.cfg)
+    schedule = fit_schedule(facts, recipe.cfg, facts.measurements[-1])
     return replace(recipe.with_choices(schedule.choice), schedule=schedule)
 
 

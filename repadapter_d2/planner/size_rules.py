@@ -11,8 +11,10 @@ from ..config.nodes import get_key
 from .facts import Facts
 from .recipe import NO_CHOICE, Choice
 
-#: The width in pixels that small objects should have, and the least that a lack of time may leave.
+#: The width in pixels that small objects are enlarged to, and the least that a lack of time leaves.
 GOOD_OBJECT_SIZE, MIN_OBJECT_SIZE = 36, 18
+#: On a CPU, more pixels stop paying once small objects are this wide in an image of this size.
+LARGE_OBJECT_SIZE, AMPLE_IMAGE_SIZE = 96, 384
 #: Smaller on tiles, where each pixel costs time at every prediction.
 TILED_OBJECT_SIZE = 24
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 128, 800
@@ -20,8 +22,9 @@ MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 128, 800
 LARGE_IMAGE_SIDE, TILED_FRACTION = 1000, 0.1
 #: A large image that is longer than this many times its width is a panorama, which gets tiles.
 MAX_ELONGATION = 3
-#: Heads without the finest level, p2, want larger objects, and never the smallest images.
-COARSE_OBJECT_SIZE, MIN_COARSE_IMAGE_SIZE = 48, 192
+MAX_ENLARGEMENT = 1.5
+#: The least that a lack of time leaves to heads without the finest level, p2, and to a GPU.
+MIN_COARSE_IMAGE_SIZE, MIN_GPU_IMAGE_SIZE = 192, 480
 
 
 def choose_tile(facts: Facts, cfg: CfgNode) -> Choice:
@@ -59,30 +62,25 @@ def lacks_finest_level(cfg: CfgNode) -> bool:
 
 
 def useful_sizes(facts: Facts, cfg: CfgNode) -> tuple[int, int]:
-    """Return the smallest short side that is of use, and the best one."""
+    """Return the smallest short side that is of use, and the largest."""
     data = facts.data.statistics(cfg.INPUT.TILE)
     for key in ("INPUT.MIN_SIZE_TEST", "INPUT.MIN_SIZE_TRAIN"):
         if key in facts.user.overridden_keys:
             size = largest_size(get_key(cfg, key)) or round(data.short_side)
             return size, size
-    if cfg.INPUT.TILE:
-        good_object_size, max_enlargement = TILED_OBJECT_SIZE, 1.0
-    elif lacks_finest_level(cfg):
-        good_object_size, max_enlargement = COARSE_OBJECT_SIZE, 1.0
-    else:
-        good_object_size, max_enlargement = GOOD_OBJECT_SIZE, 1.5
-    upper = max(MIN_IMAGE_SIZE, min(MAX_IMAGE_SIZE, max_enlargement * data.short_side))
-    if not facts.on_cpu:
-        lower = min(480, upper)
-    elif lacks_finest_level(cfg):
-        lower = min(MIN_COARSE_IMAGE_SIZE, upper)
-    else:
-        lower = MIN_IMAGE_SIZE
+    is_coarse = lacks_finest_level(cfg)
+    enlargement = 1 if is_coarse or cfg.INPUT.TILE else MAX_ENLARGEMENT
+    upper = np.clip(enlargement * data.short_side, MIN_IMAGE_SIZE, MAX_IMAGE_SIZE)
+    lower = MIN_COARSE_IMAGE_SIZE if is_coarse else MIN_IMAGE_SIZE
+    lower = min(lower if facts.on_cpu else MIN_GPU_IMAGE_SIZE, upper)
 
-    def size_for(object_size: int) -> int:
-        return 32 * round(np.clip(object_size / data.small_object, lower, upper) / 32)
-
-    return size_for(MIN_OBJECT_SIZE), size_for(good_object_size)
+    largest = TILED_OBJECT_SIZE / data.small_object
+    if not cfg.INPUT.TILE:
+        ample = max(LARGE_OBJECT_SIZE / data.small_object, AMPLE_IMAGE_SIZE)
+        own = min(data.short_side, ample) if facts.on_cpu else data.short_side
+        largest = max(own, GOOD_OBJECT_SIZE / data.small_object)
+    sizes = np.clip([MIN_OBJECT_SIZE / data.small_object, largest], lower, upper)
+    return 32 * round(sizes[0] / 32), 32 * round(sizes[1] / 32)
 
 
 def size_choice(facts: Facts, cfg: CfgNode, size: int) -> Choice:

@@ -5,7 +5,9 @@ import math
 from detectron2.config import CfgNode
 
 from ..config.dependent_keys import largest_size
-from .budget import estimate_steps
+from ..config.nodes import with_overrides
+from ..config.phases import SECOND_PHASE_PEAK, phase_at
+from .budget import expected_steps
 from .facts import Facts
 from .machine import SHARED_MEMORY
 from .model_rules import has_narrow_heads, starts_frozen
@@ -22,11 +24,12 @@ MAX_WORKERS = 8
 BATCHES_PER_WORKER = 3
 
 
-def usual_batch_size(facts: Facts, cfg: CfgNode) -> int:
-    """Return the images in a step, over all devices, before a GPU's memory is tried."""
+def with_usual_batch(facts: Facts, cfg: CfgNode) -> CfgNode:
+    """Return the config with the batch size that holds unless a GPU's memory allows another."""
     if facts.user.has_config_file or facts.user_sets("SOLVER.IMS_PER_BATCH"):
-        return cfg.SOLVER.IMS_PER_BATCH
-    return whole_batch(facts, cfg, 4 if starts_frozen(facts, cfg) else 2)
+        return cfg
+    batch = whole_batch(facts, cfg, 4 if starts_frozen(facts, cfg) else 2)
+    return with_overrides(cfg, {"SOLVER.IMS_PER_BATCH": batch})
 
 
 def whole_batch(facts: Facts, cfg: CfgNode, images_per_device: int) -> int:
@@ -43,8 +46,9 @@ def batch_sizes_to_try(facts: Facts, cfg: CfgNode) -> list[int]:
     images = facts.training_images(cfg)
     limit = images / MIN_STEPS_PER_EPOCH
     if facts.measurements:
-        steps = estimate_steps(facts, cfg, largest_size(cfg.INPUT.MIN_SIZE_TRAIN))
-        limit = min(limit, steps * usual_batch_size(facts, cfg) / MIN_STEPS)
+        cfg = with_usual_batch(facts, cfg)
+        steps = expected_steps(facts, cfg, measurement=0)
+        limit = min(limit, steps * cfg.SOLVER.IMS_PER_BATCH / MIN_STEPS)
     elif not cfg.SOLVER.MAX_ITER:
         limit = min(limit, cfg.SOLVER.EPOCHS * images / MIN_STEPS)
     return [size for size in BATCH_SIZES if size <= max(limit / facts.machine.devices, 2)]
@@ -52,10 +56,12 @@ def batch_sizes_to_try(facts: Facts, cfg: CfgNode) -> list[int]:
 
 def choose_batch_size(facts: Facts, cfg: CfgNode) -> Choice:
     """On a GPU, take the largest batch that fits and leaves enough steps, and its learning rate."""
-    usual = usual_batch_size(facts, cfg)
+    usual = with_usual_batch(facts, cfg).SOLVER.IMS_PER_BATCH
     batch, learning_rate, reason = usual, cfg.SOLVER.BASE_LR, ""
     if has_narrow_heads(facts.earlier) and not facts.on_cpu:
         learning_rate = NARROW_HEADS_LR
+    if cfg.SOLVER.AUTO_PHASES and not phase_at(cfg, 0).is_frozen:  # It is a second phase by itself.
+        learning_rate *= SECOND_PHASE_PEAK
     if facts.largest_batch:
         batch = whole_batch(facts, cfg, facts.largest_batch)
         # SGD's learning rate is proportional to the batch size, and an adaptive one's to its root.

@@ -1,107 +1,137 @@
-"""The rules that choose how to spend the time: the image size, the phases and the augmentation."""
+"""The rules that spend the time: on pixels first, then on frozen steps, then on Rep-Adapter.
+
+Each costs a few whole recipes, best first, and takes the first that fits.
+"""
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config.dependent_keys import largest_size
 from ..config.nodes import with_overrides
-from ..config.schedule import configured_steps
-from .budget import estimate_steps, max_steps
-from .cost import features_are_reused
+from ..config.phases import phase_at, training_phases
+from .budget import NO_STEP_LIMIT, expected_steps, shortest_second_phase, steps_per_epoch
+from .cost import cached_views
 from .earlier_run import keeps_image_size
 from .facts import Facts
 from .model_rules import METHOD_KEYS, starts_frozen
 from .recipe import NO_CHOICE, Choice
 from .size_rules import size_choice, useful_sizes
-from .throughput_rules import usual_batch_size
+from .throughput_rules import with_usual_batch
 
+#: The speed is first measured at the useful size that is nearest to this.
+TRIAL_SIZE = 320
+#: New heads must train on this many images, and on so many more for each of the set's own, before
+#: pixels pay more than steps do. The limit leaves a large set some choice.
+IMAGES_TO_LEARN, EPOCHS_TO_LEARN, MAX_IMAGES_TO_LEARN = 1200, 4 / 3, 5000
+#: A ResNet that trains from the first step needs this many for each pixel of the image's side.
+IMAGES_PER_PIXEL = 10
+#: A frozen phase that a second one follows has at least this many epochs.
+FROZEN_EPOCHS = 4
+#: A second phase is planned only if this many times its shortest length fits.
+MARGIN = 1.25
 #: From this many epochs on, a model would overfit without augmentation.
 AUGMENTATION_EPOCHS = 8
 JITTER = 0.2
-#: New heads have learned most of what frozen features offer after this many steps and epochs.
-FROZEN_STEPS, FROZEN_EPOCHS = 800, 8
-#: A shorter second phase may not win back what it loses by raising the learning rate again.
-MIN_ADAPTING_STEPS, MIN_ADAPTING_EPOCHS = 300, 2
-#: A larger image size helps only with more training: this many images for each pixel of its side.
-IMAGES_PER_PIXEL = 10
 
 
-def with_usual_batch(facts: Facts, cfg: CfgNode) -> CfgNode:
-    return with_overrides(cfg, {"SOLVER.IMS_PER_BATCH": usual_batch_size(facts, cfg)})
+def steps_to_learn(facts: Facts, cfg: CfgNode) -> int:
+    """Return the steps that new heads need."""
+    images = IMAGES_TO_LEARN + EPOCHS_TO_LEARN * facts.training_images(cfg)
+    return math.ceil(min(images, MAX_IMAGES_TO_LEARN) / cfg.SOLVER.IMS_PER_BATCH)
+
+
+def plans_phases(facts: Facts, cfg: CfgNode) -> bool:
+    """Return whether the ResNet is frozen for now, and it is left to the plan for how long."""
+    if facts.user_sets(*METHOD_KEYS):
+        return False
+    if facts.steps_done:
+        return cfg.SOLVER.AUTO_PHASES and phase_at(cfg, facts.steps_done - 1).is_frozen
+    return starts_frozen(facts, cfg)
+
+
+def frozen_flips(facts: Facts, cfg: CfgNode, steps: int) -> dict[str, bool]:
+    """Return the key that leaves flips out of this many frozen steps, where they would not pay."""
+    # In the first epoch no image recurs, so flips cost nothing.
+    is_short = 1 < steps / steps_per_epoch(facts, cfg) < AUGMENTATION_EPOCHS
+    is_open = not (facts.steps_done or facts.user_sets("INPUT.RANDOM_FLIP", "INPUT.FLIP_WHILE"))
+    is_dropped = facts.is_timed and is_open and is_short and cached_views(cfg) == 2
+    return {"INPUT.FLIP_WHILE_FROZEN": False} if is_dropped else {}
 
 
 def choose_size(facts: Facts, cfg: CfgNode) -> Choice:
-    """Take the size that suits the small objects, or a smaller one if too few steps fit."""
+    """Take the largest useful size that leaves enough steps."""
     if keeps_image_size(facts.user, facts.earlier):
         return NO_CHOICE
-    smallest, wanted = useful_sizes(facts, cfg)
-    size = smallest if facts.is_timed else wanted
-    draft = with_overrides(with_usual_batch(facts, cfg), {"INPUT.RANDOM_FLIP": "none"})
-    if starts_frozen(facts, cfg) and not facts.user_sets(*METHOD_KEYS):
-        draft = with_overrides(draft, {"MODEL.TRANSFER.METHOD": "frozen"})
-    while facts.measurements and size < wanted:
-        images = estimate_steps(facts, draft, size + 32) * draft.SOLVER.IMS_PER_BATCH
-        if images / facts.machine.devices < IMAGES_PER_PIXEL * (size + 32):
-            break
-        size += 32
+    smallest, largest = useful_sizes(facts, cfg)
+    if not facts.is_timed:
+        return size_choice(facts, cfg, largest)
+    if not facts.measurements:
+        return size_choice(facts, cfg, min(max(TRIAL_SIZE, smallest), largest))
+
+    draft = with_usual_batch(facts, cfg)
+    needed = steps_to_learn(facts, draft)
+    if plans_phases(facts, cfg):
+        frozen = {"MODEL.TRANSFER.METHOD": "frozen"} | frozen_flips(facts, draft, needed)
+        draft = with_overrides(draft, frozen)
+
+    def fits(size: int) -> bool:
+        # By the first measurement, so that a later one is of the size that is used.
+        sized = with_overrides(draft, {"INPUT.MIN_SIZE_TRAIN": (size,)})
+        steps = expected_steps(facts, sized, measurement=0)
+        if starts_frozen(facts, cfg):
+            return steps >= needed
+        return steps * draft.SOLVER.IMS_PER_BATCH / facts.machine.devices >= IMAGES_PER_PIXEL * size
+
+    size = next(filter(fits, range(largest, smallest, -32)), smallest)
     choice = size_choice(facts, cfg, size)
-    if size < wanted:
-        return replace(choice, reason=f"{choice.reason}; {wanted} px would leave too few steps")
+    if size < largest:
+        return replace(choice, reason=f"{choice.reason}; {largest} px would leave too few steps")
     return choice
 
 
-def expected_steps(facts: Facts, cfg: CfgNode) -> int:
-    """Return about how many steps the config will train for."""
-    cfg = with_usual_batch(facts, cfg)
-    if not facts.is_timed:
-        return configured_steps(cfg, facts.training_images(cfg))
-    if not facts.measurements:
-        return 0
-    size = largest_size(cfg.INPUT.MIN_SIZE_TRAIN)
-    return min(estimate_steps(facts, cfg, size), max_steps(facts, cfg))
-
-
-def expected_epochs(facts: Facts, cfg: CfgNode) -> float:
-    return expected_steps(facts, cfg) * usual_batch_size(facts, cfg) / facts.training_images(cfg)
-
-
 def choose_phases(facts: Facts, cfg: CfgNode) -> Choice:
-    """After a frozen start, let Rep-Adapter train the ResNet if enough steps are left for that."""
-    if not starts_frozen(facts, cfg) or facts.user_sets(*METHOD_KEYS):
+    """Freeze the ResNet until the heads have learned, and then adapt it if there is time."""
+    if not plans_phases(facts, cfg):
         return NO_CHOICE
-    steps_per_epoch = facts.training_images(cfg) / usual_batch_size(facts, cfg)
-    frozen_steps = max(FROZEN_STEPS, math.ceil(FROZEN_EPOCHS * steps_per_epoch))
-    adapting_steps = max(MIN_ADAPTING_STEPS, MIN_ADAPTING_EPOCHS * steps_per_epoch)
-    settings = {"SOLVER.FROZEN_ITERS": frozen_steps}
-    if expected_steps(facts, with_overrides(cfg, settings)) >= frozen_steps + adapting_steps:
-        reason = f"{frozen_steps} steps with the ResNet frozen, then Rep-Adapter on res4 and res5"
-        return Choice(settings, "Phases", reason)
-    reason = "one, with the ResNet frozen: adapting it needs a longer run"
-    return Choice({"MODEL.TRANSFER.METHOD": "frozen"}, "Phases", reason)
-
-
-def drop_flips_if_short(facts: Facts, cfg: CfgNode) -> Choice:
-    """Turn flips off in a short frozen run, where each needs features of its own."""
-    has_flips = cfg.INPUT.RANDOM_FLIP != "none"
-    if not (facts.is_timed and has_flips and features_are_reused(cfg)):
-        return NO_CHOICE
-    # In the first epoch no image recurs, so flips cost nothing.
-    if not 1 < expected_epochs(facts, cfg) < AUGMENTATION_EPOCHS:
-        return NO_CHOICE
-    reason = "none, so that each image's features are computed only once"
-    return Choice({"INPUT.RANDOM_FLIP": "none"}, "Flip", reason)
+    cfg = with_usual_batch(facts, cfg)
+    switch = max(steps_to_learn(facts, cfg), math.ceil(FROZEN_EPOCHS * steps_per_epoch(facts, cfg)))
+    switch = 0 if facts.heads_have_learned(cfg) else max(switch, facts.steps_done)
+    adapting: dict[str, Any] = {
+        "MODEL.TRANSFER.METHOD": "rep_adapter",
+        "SOLVER.FROZEN_ITERS": switch,
+        **frozen_flips(facts, cfg, switch),
+    }
+    needed = switch + MARGIN * shortest_second_phase(facts, cfg)
+    # The second draft is the last to be timed, and no phase runs on an estimate alone.
+    is_unmeasured = len(facts.measurements) > 1 and not facts.measurements[-1].timings.adapting_step
+    if not is_unmeasured and expected_steps(facts, with_overrides(cfg, adapting)) >= needed:
+        settings, frozen_steps = adapting, switch - facts.steps_done
+        reason = f"{frozen_steps} steps with the ResNet frozen, then Rep-Adapter"
+        if not frozen_steps:
+            reason = "Rep-Adapter at once, as the heads have learned already"
+    else:
+        settings = {"MODEL.TRANSFER.METHOD": "frozen"}
+        if facts.steps_done and cfg.MODEL.TRANSFER.METHOD != "frozen":  # It has its branches.
+            settings = {"SOLVER.FROZEN_ITERS": NO_STEP_LIMIT}
+        settings |= frozen_flips(facts, cfg, expected_steps(facts, with_overrides(cfg, settings)))
+        reason = "one, with the ResNet frozen: adapting it needs a longer run"
+    if "INPUT.FLIP_WHILE_FROZEN" in settings:
+        reason += ". No flips while it is frozen, as each needs features of its own"
+    return Choice(settings | {"SOLVER.AUTO_PHASES": True}, "Phases", reason)
 
 
 def choose_jitter(facts: Facts, cfg: CfgNode) -> Choice:
-    """Add scale and colour jitter to a long run, unless it would defeat the cache of features."""
-    if cfg.MODEL.TRANSFER.METHOD == "frozen" and cfg.SOLVER.FEATURE_CACHE_MB:
+    """Add scale and colour jitter to a second phase or a long run, but not to cached features."""
+    stays_frozen = training_phases(cfg, NO_STEP_LIMIT)[-1].is_frozen
+    if stays_frozen and (cfg.SOLVER.FEATURE_CACHE_MB or facts.steps_done):
         return NO_CHOICE
-    epochs = expected_epochs(facts, cfg)
-    strength = JITTER if epochs >= AUGMENTATION_EPOCHS else 0.0
-    return Choice(
-        {"INPUT.SCALE_JITTER": strength, "INPUT.COLOR_JITTER": strength},
-        "Jitter",
-        f"{'scale and colour' if strength else 'none'}, for about {epochs:.1f} epochs",
-    )
+    strength, reason = JITTER, "scale and colour, while the ResNet trains"
+    if stays_frozen or not cfg.SOLVER.AUTO_PHASES:
+        cfg = with_usual_batch(facts, cfg)
+        epochs = expected_steps(facts, cfg, measurement=0) / steps_per_epoch(facts, cfg)
+        strength = JITTER if epochs >= AUGMENTATION_EPOCHS else 0.0
+        reason = f"{'scale and colour' if strength else 'none'}, for about {epochs:.1f} epochs"
+    settings = {"INPUT.SCALE_JITTER": strength, "INPUT.COLOR_JITTER": strength}
+    return Choice(settings, "Jitter", reason)

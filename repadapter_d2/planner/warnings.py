@@ -1,4 +1,4 @@
-"""Tell the user where a config does not suit the data: objects too small, or too many."""
+"""Tell the user where a config does not suit the data: objects too small, thin or many."""
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
@@ -10,6 +10,8 @@ from .statistics import object_counts
 
 #: Objects of fewer pixels across are seldom found.
 TOO_SMALL = 10
+#: A mask head that cannot reach this IoU scores little mask AP.
+TOO_THIN = 0.7
 #: TEST.DETECTIONS_PER_IMAGE in Detectron2's configs, and in most of ours.
 USUAL_MAX_DETECTIONS = 100
 
@@ -36,7 +38,20 @@ def config_warnings(cfg: CfgNode, labels: DataFacts) -> list[str]:
                 f"An image has {max_objects} objects, but {key} is {limit}, which limits AP. "
                 "Raise it."
             )
-    return warnings
+    return warnings + (thin_mask_warnings(cfg, labels) if cfg.MODEL.MASK_ON else [])
+
+
+def thin_mask_warnings(cfg: CfgNode, labels: DataFacts) -> list[str]:
+    """Return a message if the mask head's output is too coarse for some class's objects."""
+    size = 2 * cfg.MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION
+    index, iou = min(labels.mask_ious(size).items(), key=lambda item: item[1])
+    if iou >= TOO_THIN:
+        return []
+    return [
+        f"The masks of {labels.classes[index]!r} are so thin that at {size} x {size} even a "
+        f"perfect model reaches a median IoU of only {iou:.2f}. Label long objects in shorter "
+        "pieces, or raise MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION, with DICE_WEIGHT 1 beside it."
+    ]
 
 
 def auto_config_notes(user: UserConfig, planned: CfgNode) -> list[str]:

@@ -20,7 +20,7 @@ from .trained_model import TrainedModel
 #: From format 3 on, "model" holds the merged weights, which stock Detectron2 loads, and those that
 #: training goes on from are in "repadapter_run". Before, "model" held the latter.
 FORMAT = 3
-#: The fields that are saved under "repadapter_run" as they are. Format 1 lacks the last three.
+#: The fields that are saved under "repadapter_run" as they are. Older files lack the last ones.
 SAVED_FIELDS = (
     "calibrated",
     "devices",
@@ -30,6 +30,7 @@ SAVED_FIELDS = (
     "rank_statistics",
     "hooks",
     "threshold",
+    "minutes",
 )
 
 
@@ -55,6 +56,8 @@ class Checkpoint(TrainedModel):
     rank_statistics: list[dict[str, Tensor]] = field(default_factory=list)
     #: The `state_dict` of each hook that has one.
     hooks: dict[str, Any] = field(default_factory=dict)
+    #: The --minutes that its length was last fitted to, or 0. Older releases did not store them.
+    minutes: float | None = None
 
     def save(self, path: Path, resnet: ResNet | None = None) -> None:
         """Write the checkpoint atomically. That is faster given a `resnet` with its weights."""

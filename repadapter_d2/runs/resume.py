@@ -7,7 +7,7 @@ from detectron2.config import CfgNode
 
 from ..config.defaults import PREPROCESSING_KEYS
 from ..config.load import UserConfig
-from ..config.nodes import as_builtins, flatten
+from ..config.nodes import as_builtins, flatten, with_overrides
 from ..config.scaling import scaled_to_devices
 from ..data.dataset_folder import names_a_folder
 from ..utils.comm import all_gather, from_main_rank
@@ -97,6 +97,20 @@ def rescale_for_resume(checkpoint: Checkpoint, user: UserConfig, devices: int) -
     return dataclasses.replace(
         checkpoint, cfg=scaled_to_devices(checkpoint.cfg, devices), step=step
     )
+
+
+def with_branches_if_needed(checkpoint: Checkpoint, cfg: CfgNode) -> Checkpoint:
+    """Give a frozen run's ResNet Rep-Adapter's blocks, if `cfg` adapts it from this step or later.
+
+    They start as exactly the plain layers. The optimizer's state stays valid, since the ResNet's
+    parameters come last in it.
+    """
+    methods = checkpoint.cfg.MODEL.TRANSFER.METHOD, cfg.MODEL.TRANSFER.METHOD
+    if methods != ("frozen", "rep_adapter") or checkpoint.step > cfg.SOLVER.FROZEN_ITERS:
+        return checkpoint
+    adapted = with_overrides(checkpoint.cfg, {"MODEL.TRANSFER.METHOD": "rep_adapter"})
+    checkpoint = dataclasses.replace(checkpoint, cfg=adapted)
+    return dataclasses.replace(checkpoint, model=checkpoint.detector()[0].state_dict())
 
 
 def compare_with_saved(cfg: CfgNode, saved: CfgNode, prefixes: tuple[str, ...] = ("",)) -> None:

@@ -48,9 +48,11 @@ def build_verified_stock_model(model: Any, cfg: CfgNode, stock: Any = None) -> t
         }
         stock = build_model(with_overrides(stock_config(stock_settings(cfg)), no_threshold))
     stock.double().eval().load_state_dict(state)
+    # One model in float64 at a time, as this is where a run needs the most memory.
+    del state
     stock_features = stock.backbone(float64_input(stock, image))
-    error = check_features(stock_features, model.backbone, float64_input(model, image))
     stock.float()
+    error = check_features(stock_features, model.backbone, float64_input(model, image))
     if not cfg.MODEL.LOAD_PROPOSALS:
         require_finite_outputs(stock, image)
     return stock.requires_grad_(False), error

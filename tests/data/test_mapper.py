@@ -74,7 +74,10 @@ def test_the_cache_changes_no_result_and_keeps_to_its_budget(tmp_path):
     )
     for seed, record in enumerate(records * 2):
         assert mapped(cached, record, seed)["image"].equal(mapped(uncached, record, seed)["image"])
-    assert (len(cached.training_images.cache), len(uncached.training_images.cache)) == (2, 0)
+    assert (
+        len(cached.training_images.cache.results),
+        len(uncached.training_images.cache.results),
+    ) == (2, 0)
 
 
 @pytest.mark.parametrize("seed", range(5))

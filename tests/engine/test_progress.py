@@ -9,7 +9,7 @@ from detectron2.utils.events import EventStorage
 from repadapter_d2.config.defaults import default_config
 from repadapter_d2.engine import time_left
 from repadapter_d2.engine.hooks import ProgressHook
-from repadapter_d2.planner.cost import Timings, TrainingCost
+from repadapter_d2.planner.cost import Cache, CachedWork, TrainingCost
 from repadapter_d2.planner.deadline import Deadline, PeriodicCost
 
 
@@ -45,7 +45,7 @@ def estimates_of_time_left(monkeypatch, deadline, step_seconds, pause_seconds):
     """Run through steps and their pauses on a fake clock, and return the estimate after each."""
     now, estimates = 0, []
     monkeypatch.setattr(time_left, "monotonic", lambda: now)
-    hook = time_left.TimeLeft(deadline)
+    hook = time_left.TimeLeft(SimpleNamespace(deadline=deadline))
     with EventStorage() as storage:
         hook.trainer = SimpleNamespace(storage=storage, start_iter=0, max_iter=len(step_seconds))
         hook.before_train()
@@ -59,8 +59,8 @@ def estimates_of_time_left(monkeypatch, deadline, step_seconds, pause_seconds):
 
 @pytest.mark.parametrize("slowdown", [1, 2.5])
 def test_the_time_left_foresees_cached_features_and_the_second_phase(monkeypatch, slowdown):
-    timings = Timings(step=1, image=0, setup=0, features=2, feature_bytes=1)
-    cost = TrainingCost(timings, images=50, cache_bytes=50, frozen_steps=200)
+    features = Cache(CachedWork(seconds=2, bytes=1), megabytes=1, images=50)
+    cost = TrainingCost(1, 7, frozen_steps=200, features=features)
     deadline = Deadline(0, 0, 1000, cost, [PeriodicCost(10, (100, 0))])
     steps = [slowdown * seconds for seconds in [3] * 50 + [1] * 150 + [7] * 100]
     pauses = ([0] * 99 + [slowdown * 10]) * 3

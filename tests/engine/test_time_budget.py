@@ -14,23 +14,27 @@ import repadapter_d2
 from repadapter_d2 import api
 from repadapter_d2.config.defaults import default_config
 from repadapter_d2.config.nodes import with_overrides
-from repadapter_d2.engine import hooks, launch
+from repadapter_d2.config.phases import length_history
+from repadapter_d2.engine import launch, time_budget
 from repadapter_d2.engine.solver import build_scheduler
+from repadapter_d2.planner import budget
 from repadapter_d2.planner.cost import Timings, TrainingCost
 from repadapter_d2.planner.deadline import Deadline, PeriodicCost
 from repadapter_d2.utils.errors import Interrupted, UserError
 
 from ..planner.support import recipe_for
 from ..support import CONFIG, TINY, load
+from .test_phases import Watcher
 
 OPTIONS = TINY | {"SOLVER.MAX_ITER": 0, "MODEL.MASK_ON": False}
 OPTIONS |= {"SOLVER.CHECKPOINT_PERIOD": 20, "TEST.EVAL_PERIOD": 0}
 
 
 class Clock(HookBase):
-    """Steps take 10 s as planned, and from the tenth on `later`. It notes each one's rate."""
+    """Steps take 10 s as planned, and from step `slows_at` on `later`. It notes each one's rate."""
 
-    def __init__(self, later=10, stop=None):
+    def __init__(self, later=10, stop=None, slows_at=10):
+        self.slows_at = slows_at
         self.start, self.spent, self.later, self.stop, self.rates = 0, 0, later, stop, []
 
     def __call__(self):
@@ -40,15 +44,15 @@ class Clock(HookBase):
         self.start = time.monotonic()
 
     def before_step(self):
-        self.spent += 10 if self.trainer.iter < 10 else self.later
+        self.spent += 10 if self.trainer.iter < self.slows_at else self.later
         self.rates.append(self.trainer.solver.learning_rate)
         self.trainer.signal_received = 15 * (self.trainer.iter + 1 == self.stop)
 
 
-def paced(scenes, output, monkeypatch, clock):
+def paced(scenes, output, monkeypatch, clock, options=OPTIONS, *hooks):
     monkeypatch.setattr(api, "measure_speed", lambda plan, overridden_keys: Timings(10, 0, 0.01))
-    monkeypatch.setattr(hooks, "monotonic", clock)
-    return repadapter_d2.train(CONFIG, scenes, output, OPTIONS, hooks=[clock], minutes=7)
+    monkeypatch.setattr(time_budget, "monotonic", clock)
+    return repadapter_d2.train(CONFIG, scenes, output, options, hooks=[*hooks, clock], minutes=7)
 
 
 def weights(run):
@@ -64,18 +68,51 @@ def test_a_run_ends_in_time_and_its_config_repeats_it(scenes, tmp_path, monkeypa
     assert clock.spent == pytest.approx(7 * 60, rel=0.1)
     assert solver["MAX_ITER"] == len(clock.rates)
     assert bool(solver["LENGTHS"]) == (later != 10)
-    for start, length in solver["LENGTHS"][1:]:
+    for start, length, _ in solver["LENGTHS"][1:]:
         assert clock.rates[start] == pytest.approx(0.001 * (1 + math.cos(math.pi * start / length)))
     if later == 20:
         again = repadapter_d2.train(run.path / "config.yaml", output=tmp_path / "b")
         torch.testing.assert_close(weights(run), weights(again), rtol=0, atol=0)
 
 
+TWO_PHASES = OPTIONS | {"MODEL.RESNETS.NORM": "FrozenBN", "SOLVER.CHECKPOINT_PERIOD": 0}
+TWO_PHASES |= {"SOLVER.FROZEN_ITERS": 30, "SOLVER.AUTO_PHASES": True, "INPUT.SCALE_JITTER": 0.2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "later, slows_at, adapting_steps, seconds",
+    [(10, 10, 11, 420), (14, 10, 0, 420), (30, 30, 11, 630)],
+)
+def test_a_second_phase_runs_properly_or_not_at_all(
+    scenes, tmp_path, monkeypatch, later, slows_at, adapting_steps, seconds
+):
+    """41 steps are planned, and the second phase needs its 11."""
+    monkeypatch.setattr(budget, "MIN_ADAPTING_STEPS", 11)
+    monkeypatch.setattr(budget, "MIN_ADAPTING_EPOCHS", 0)
+    clock, watcher = Clock(later, slows_at=slows_at), Watcher()
+    run = paced(scenes, tmp_path / "a", monkeypatch, clock, TWO_PHASES, watcher)
+    assert sum(watcher.changed) == adapting_steps
+    assert clock.spent == pytest.approx(seconds, rel=0.1)
+    again = repadapter_d2.train(run.path / "config.yaml", output=tmp_path / "b")
+    torch.testing.assert_close(weights(run), weights(again), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("later, messages", [(12, 0), (25, 1)])
+def test_only_a_large_change_of_length_is_announced(
+    scenes, tmp_path, monkeypatch, capsys, later, messages
+):
+    run = paced(scenes, tmp_path, monkeypatch, Clock(later))
+    assert run.summary["steps"] < 40
+    assert capsys.readouterr().out.count("to finish on time") == messages
+
+
 @pytest.mark.slow
 def test_a_run_resumes_at_the_length_that_it_had_come_to(scenes, tmp_path, monkeypatch):
     with pytest.raises(Interrupted):
         paced(scenes, tmp_path / "a", monkeypatch, Clock(20, stop=17))
-    run = repadapter_d2.train(CONFIG, scenes, tmp_path / "a", OPTIONS, resume=True)
+    run = repadapter_d2.train(CONFIG, scenes, tmp_path / "a", OPTIONS, resume=True, minutes=7)
     assert load(run.path / "model_final.pth")["iteration"] < 35
     again = repadapter_d2.train(run.path / "config.yaml", output=tmp_path / "b")
     torch.testing.assert_close(weights(run), weights(again), rtol=0, atol=0)
@@ -102,10 +139,16 @@ def test_another_runs_lengths_do_not_shape_a_new_length(scenes, tmp_path):
     assert clock.rates[2:] == pytest.approx([0.001, 0.001 * (1 + math.cos(math.pi * 3 / 4))])
 
 
-@pytest.mark.parametrize("lengths", [[4], [[1, 4]], [[0, 2], [3, 4]], [[0, 4.5]], [[0, 4, 4]]])
+@pytest.mark.parametrize("lengths", [[4], [[1, 4]], [[0, 2], [3, 4]], [[0, 4.5]], [[0, 4, 4, 4]]])
 def test_lengths_that_no_run_wrote_are_refused(scenes, tmp_path, lengths):
     with pytest.raises(UserError, match=r"SOLVER\.LENGTHS"):
         repadapter_d2.train(CONFIG, scenes, tmp_path, TINY | {"SOLVER.LENGTHS": lengths})
+
+
+def test_the_lengths_of_an_older_run_keep_its_switch():
+    settings = {"MAX_ITER": 90, "FROZEN_ITERS": 40, "LENGTHS": [[0, 100], [10, 90]]}
+    cfg = with_overrides(default_config(), {f"SOLVER.{k}": v for k, v in settings.items()})
+    assert length_history(cfg) == [(0, 100, 40), (10, 90, 40)]
 
 
 def test_the_length_is_the_longest_that_a_step_by_step_count_allows():
@@ -113,14 +156,17 @@ def test_the_length_is_the_longest_that_a_step_by_step_count_allows():
     for _ in range(200):
         done, most, seconds = rng.randrange(30), rng.randrange(30, 90), rng.uniform(-5, 200)
         saves, scores = rng.randrange(12), rng.randrange(12)
+        switch = rng.randrange(60)
         pauses = [PeriodicCost(3, (saves, scores)), PeriodicCost(0.5, (scores, 0))]
-        deadline = Deadline(seconds + 7, 0, most, TrainingCost(Timings(1, 0, 0)), pauses)
+        deadline = Deadline(seconds + 7, 0, most, TrainingCost(1, 1, switch), pauses)
         spent, longest = 0, done
         for step in range(done + 1, most + 1):
             spent += 2
             longest = step if spent + 7 <= seconds else longest
-            scored = bool(scores) and step % scores == 0
-            spent += scored + 6 * (scored or (bool(saves) and step % saves == 0))
+            scored = bool(scores) and (step % scores == 0 or step == switch)
+            spent += scored + 6 * (
+                scored or (bool(saves) and (step % saves == 0 or step == switch))
+            )
         assert deadline.longest_run(done, 2, 7) == longest
 
 

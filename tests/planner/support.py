@@ -6,13 +6,20 @@ from detectron2.structures import BoxMode
 
 from repadapter_d2.config.load import read_user_config
 from repadapter_d2.planner.budget import minutes_of, time_decides_length
-from repadapter_d2.planner.cost import Measurement, Timings, timing_key
+from repadapter_d2.planner.cost import CachedWork, Measurement, Timings, timing_key
 from repadapter_d2.planner.facts import DataFacts, Facts, WeightsFacts
 from repadapter_d2.planner.machine import Machine
 from repadapter_d2.planner.rules import choose_base, choose_recipe
 
-LAPTOP = Machine("cpu", devices=1, local_devices=1, cores=8, memory=2**35, shared_memory=2**33)
+LAPTOP = Machine(
+    "cpu", devices=1, local_devices=1, cores=8, spare_memory=2**35, shared_memory=2**33
+)
 GPU = LAPTOP._replace(device="cuda")
+
+
+def diagonal(x, y, width, height, thickness=3):
+    """A line across a box, as a polygon."""
+    return [x, y, x + thickness, y, x + width, y + height, x + width - thickness, y + height]
 
 
 def labels(size=(640, 480), box=(48, 48), count=3, images=4, classes=("a",), masks=False):
@@ -33,8 +40,10 @@ def labels(size=(640, 480), box=(48, 48), count=3, images=4, classes=("a",), mas
 def usual_speed(cfg):
     """About that of two fast cores."""
     pixels = (max(cfg.INPUT.MIN_SIZE_TRAIN) / 384) ** 2
-    if cfg.MODEL.TRANSFER.METHOD == "frozen" or cfg.SOLVER.FROZEN_ITERS:
-        return Timings(0.1 + 0.1 * pixels, 0.1 * pixels, 1, 0.06 * pixels, 2e6 * pixels)
+    if cfg.MODEL.TRANSFER.METHOD == "frozen" or cfg.SOLVER.FROZEN_ITERS or cfg.SOLVER.AUTO_PHASES:
+        features = CachedWork(0.06 * pixels, 2e6 * pixels)
+        adapting = 0 if cfg.MODEL.TRANSFER.METHOD == "frozen" else 0.2 + 0.6 * pixels
+        return Timings(0.1 + 0.1 * pixels, 0.1 * pixels, 1, features, adapting_step=adapting)
     return Timings(0.1 + 0.1 * pixels * cfg.SOLVER.IMS_PER_BATCH, 0.1 * pixels, 1)
 
 

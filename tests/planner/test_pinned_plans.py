@@ -18,12 +18,12 @@ from detectron2.modeling import build_model
 from repadapter_d2.config.load import read_user_config
 from repadapter_d2.config.nodes import as_builtins, flatten
 from repadapter_d2.engine.trainer import Trainer
-from repadapter_d2.planner.cost import Timings
 from repadapter_d2.planner.plan import plan_new_run
 from repadapter_d2.runs import load as model_loading
 
 from ..support import zoo_file
-from ..test_planning import write_set
+from .support import usual_speed
+from .test_plan import write_set
 
 PINNED = Path(__file__).with_name("pinned_plans.json")
 #: These depend on the temporary folder or on the machine.
@@ -61,6 +61,7 @@ CASES = {
     "crowded": Case({"count": 200}),
     "masks": Case({"outline": 3}),
     "small masks": Case({"outline": 3, "box": (14, 14)}),
+    "thin masks": Case({"outline": "thin", "box": (300, 200)}),
     "masks turned off": Case({"outline": 3}, {"MODEL.MASK_ON": False}),
     "a class with a side": Case({"name": "turn left"}),
     "tiles": Case({"size": (2400, 1800), "box": (20, 20)}),
@@ -89,14 +90,6 @@ CASES = {
 }
 
 
-def measure(plan):
-    cfg = plan.cfg
-    pixels = (max(cfg.INPUT.MIN_SIZE_TRAIN) / 384) ** 2
-    if cfg.MODEL.TRANSFER.METHOD == "frozen" or cfg.SOLVER.FROZEN_ITERS:
-        return Timings(0.1 + 0.1 * pixels, 0.1 * pixels, 1, 0.06 * pixels, 2e6 * pixels)
-    return Timings(0.1 + 0.1 * pixels * cfg.SOLVER.IMS_PER_BATCH, 0.1 * pixels, 1)
-
-
 @pytest.fixture(scope="module")
 def plan(tmp_path_factory):
     """Plans a case on a stopped clock, with random weights in place of each download."""
@@ -123,7 +116,11 @@ def plan(tmp_path_factory):
             monkeypatch.setattr(model_loading, "fetch", fetch)
             monkeypatch.setattr(time, "monotonic", lambda: 0.0)
             monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-            return plan_new_run(user, measure, try_batch_sizes=lambda _, sizes: min(sizes[0], 8))
+            return plan_new_run(
+                user,
+                lambda draft: usual_speed(draft.cfg),
+                try_batch_sizes=lambda _, sizes: min(sizes[0], 8),
+            )
 
     earlier = Trainer(plan(Case(options={"INPUT.MIN_SIZE_TEST": 320}, minutes=1)))
     earlier.checkpoint(1, calibrate=False).save(folder / "earlier.pth")

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="DIR", help="the run folder (OUTPUT_DIR)")
     add("--weights", metavar="SOURCE", help="a file, a run, a URL or hf://OWNER/NAME to start from")
     add("--epochs", type=float, metavar="N", help="train for this many epochs")
-    add("--minutes", type=float, help="fit the schedule to this much time")
+    add("--minutes", type=float, help="train for this long or, with --resume, this much longer")
     add("--image-size", type=int, metavar="PX", help="the short side, in training and prediction")
     add("--batch-size", type=int, metavar="N", help="images per step, over all devices")
     add("--tile", type=int, metavar="PX", help="train on crops of this side, and predict on tiles")

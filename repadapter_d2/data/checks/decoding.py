@@ -57,6 +57,8 @@ def _inspect(path: Path, bands: Sequence[int]) -> ImageFacts | str:
     try:
         pixels, size, is_sideways = read_preview(path, bands)
         detailed = pixels if can_fingerprint(pixels, size) else read_pixels(path, bands)
+    except MemoryError:  # The file is not at fault.
+        raise
     except Exception as error:  # Pillow's parsers raise many types on damaged files.
         return str(error)
     extent = None if pixels.dtype == "uint8" else extent_of(pixels)

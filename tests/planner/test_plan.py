@@ -1,4 +1,4 @@
-"""Each planning rule on generated data, with a stated speed in place of a measured one."""
+"""From files to a plan: the facts that are gathered, and the config that is written."""
 
 import json
 import pickle
@@ -20,7 +20,8 @@ from repadapter_d2.planner.cost import Timings
 from repadapter_d2.planner.plan import plan_new_run
 from repadapter_d2.runs import load as model_loading
 
-from .support import CONFIG, NARROW, load, zoo_file
+from ..support import CONFIG, NARROW, load, zoo_file
+from .support import diagonal
 
 
 def write_set(root, size=(640, 480), box=(48, 48), count=3, outline=None, images=4, name="a"):
@@ -35,7 +36,10 @@ def write_set(root, size=(640, 480), box=(48, 48), count=3, outline=None, images
             for index in range(count):
                 x, y, (w, h) = index % 20, index // 20, box
                 corners = [x, y, x + w, y, x + w, y + h, x, y + h]
-                shape = {"segmentation": [corners[: 2 * outline]]} if outline else {}
+                polygon = (
+                    diagonal(x, y, w, h) if outline == "thin" else corners[: 2 * (outline or 0)]
+                )
+                shape = {"segmentation": [polygon]} if outline else {}
                 objects.append(
                     {"image_id": number, "category_id": 1, "bbox": [x, y, w, h], **shape}
                 )
@@ -65,59 +69,12 @@ def test_masks_only_where_the_labels_outline_something(tmp_path, outline, masks)
     assert planned(write_set(tmp_path, outline=outline)).cfg.MODEL.MASK_ON is masks
 
 
-@pytest.mark.parametrize(
-    ("image", "box", "size"),
-    [((640, 480), 108, 160), ((640, 480), 54, 320), ((640, 480), 400, 128), ((128, 128), 6, 192)],
-)
-def test_the_size_follows_the_objects(tmp_path, image, box, size):
-    keys = planned(write_set(tmp_path, image, (box, box))).cfg.INPUT
-    assert ((size,), size) == (keys.MIN_SIZE_TRAIN, keys.MIN_SIZE_TEST)
-    assert size * image[0] / image[1] <= keys.MAX_SIZE_TEST < size * image[0] / image[1] + 32
-
-
-def test_little_time_shrinks_the_images_but_not_the_objects_to_nothing(tmp_path):
-    data = write_set(tmp_path, box=(45, 45))
-    sizes = [planned(data, minutes=m, step=0.5).cfg.INPUT.MIN_SIZE_TEST for m in (1, 10, 100)]
-    assert sizes[0] == 192 < sizes[1] < sizes[2] == 384
-
-
-@pytest.mark.parametrize(("box", "ratio"), [((24, 120), 4.0), ((120, 24), 0.25), ((54, 54), 1.0)])
-def test_anchors_span_the_objects(tmp_path, box, ratio):
-    anchors = planned(write_set(tmp_path, box=box)).cfg.MODEL.ANCHOR_GENERATOR
-    assert np.ravel(anchors.SIZES) == pytest.approx([18, 36, 72, 144, 288], rel=0.02)
-    assert set(anchors.ASPECT_RATIOS[0]) == {0.5, 1.0, 2.0, ratio}
-
-
 def test_detection_limits_follow_the_count_or_are_warned_of(tmp_path, caplog):
     cfg = planned(write_set(tmp_path, count=400)).cfg
     assert (cfg.TEST.DETECTIONS_PER_IMAGE, cfg.MODEL.RPN.POST_NMS_TOPK_TEST) == (800, 1600)
     assert "limits AP" not in caplog.text
     planned(tmp_path, config="custom/faster_rcnn_R_18_FPN.yaml")
     assert "400 objects, but MODEL.RPN.POST_NMS_TOPK_TEST is 300" in caplog.text
-
-
-def edit_labels(root, change):
-    labels = json.loads((root / "train.json").read_text())
-    change(labels)
-    (root / "train.json").write_text(json.dumps(labels))
-
-
-def test_one_crowded_image_does_not_set_the_cost_of_training(tmp_path):
-    crowd = [{"image_id": 0, "category_id": 1, "bbox": [x, 99, 30, 30]} for x in range(297)]
-    edit_labels(write_set(tmp_path, images=20), lambda labels: labels["annotations"].extend(crowd))
-    rpn = planned(tmp_path).cfg.MODEL.RPN
-    assert (rpn.POST_NMS_TOPK_TRAIN, rpn.POST_NMS_TOPK_TEST) == (300, 1200)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("x", "iou"), [(200, 0.7), (2, 0)])
-def test_nms_is_across_classes_unless_a_class_overlaps_others_in_the_labels(tmp_path, x, iou):
-    def add_rare_class(labels):
-        labels["categories"].append({"id": 2, "name": "rare"})
-        labels["annotations"].append({"image_id": 0, "category_id": 2, "bbox": [x, 0, 48, 48]})
-
-    edit_labels(write_set(tmp_path, images=60), add_rare_class)
-    assert iou == planned(tmp_path).cfg.TEST.CROSS_CLASS_NMS
 
 
 @pytest.mark.parametrize("config", [None, CONFIG])
@@ -130,50 +87,12 @@ def test_the_steps_fill_the_minutes(tmp_path, config, minutes):
 
 
 @pytest.mark.slow
-def test_by_default_the_data_or_25_minutes_limit_the_steps_and_jitter_needs_many_epochs(tmp_path):
-    data, size = write_set(tmp_path, images=100), {"INPUT.MIN_SIZE_TEST": 256}
-    fast, slow = (planned(data, size, step=step).cfg for step in (0.01, 5))
-    assert (fast.SOLVER.MAX_ITER, fast.INPUT.SCALE_JITTER) == (80 * 50, 0.2)
-    assert 15 < slow.SOLVER.MAX_ITER * 5 / 60 < 25 / 1.15 and slow.INPUT.SCALE_JITTER == 0
-
-
-@pytest.mark.parametrize(("weights", "frozen"), [(None, 2), ("", 0)])
-def test_a_cpu_gets_its_own_heads_and_freezes_only_what_is_pretrained(tmp_path, weights, frozen):
-    options = {"MODEL.WEIGHTS": weights, "MODEL.TRANSFER.METHOD": "rep_adapter"}
-    model = planned(write_set(tmp_path, box=(16, 16)), options).cfg.MODEL
-    assert (model.ROI_BOX_HEAD.NUM_CONV, model.RPN.ANCHORS_PER_OBJECT) == (2, 8)
-    assert model.RESNETS.DEPTH == 18
-    assert frozen == model.BACKBONE.FREEZE_AT
-
-
-@pytest.mark.slow
 def test_an_earlier_runs_box_head_is_kept(tmp_path, trained):
     weights = {"MODEL.WEIGHTS": trained / "merged/model.pth"}
     model = planned(write_set(tmp_path), weights).cfg.MODEL
     head = model.ROI_BOX_HEAD
     assert (head.NUM_CONV, head.CONV_DIM, head.NUM_FC, head.FC_DIM) == (1, 16, 2, 32)
     assert model.ROI_HEADS.NAME == "StandardROIHeads"
-
-
-@pytest.mark.parametrize("outline", [None, 3])
-def test_a_cpu_gets_a_cascade_on_half_the_samples(tmp_path, outline):
-    heads = planned(write_set(tmp_path, outline=outline)).cfg.MODEL.ROI_HEADS
-    assert heads.NAME == "CascadeROIHeads"
-    assert (heads.BATCH_SIZE_PER_IMAGE, heads.POSITIVE_FRACTION) == (64, 0.5)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"MODEL.ROI_HEADS.NAME": "StandardROIHeads"},
-        {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.6]},
-        {"MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": False},
-        {"MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS": (5.0, 5.0, 5.0, 5.0)},
-    ],
-)
-def test_a_key_that_a_cascade_would_refuse_or_ignore_keeps_one_stage(tmp_path, options):
-    heads = planned(write_set(tmp_path), options).cfg.MODEL.ROI_HEADS
-    assert (heads.NAME, heads.BATCH_SIZE_PER_IMAGE) == ("StandardROIHeads", 128)
 
 
 @pytest.mark.parametrize("config", [None, CONFIG, load_config(CONFIG)])
@@ -205,16 +124,6 @@ def test_the_model_gets_the_size_that_the_plan_prints(tmp_path, caplog, size, op
     object_size = 30 * short_side / min(shape)
     assert f"{short_side} px on the short side" in caplog.text
     assert f"objects are under {object_size:.0f} px" in caplog.text
-
-
-def test_a_few_large_images_among_small_ones_get_tiles(tmp_path):
-    write_set(tmp_path, (300, 300), (20, 20))
-    labels = json.loads((tmp_path / "train.json").read_text())
-    labels["images"][0] |= {"width": 4000, "height": 3000}
-    Image.new("L", (4000, 3000)).save(tmp_path / "train0.png")
-    (tmp_path / "train.json").write_text(json.dumps(labels))
-    keys = planned(tmp_path).cfg.INPUT
-    assert (keys.TILE, keys.MIN_SIZE_TEST) == (320, 320)
 
 
 def test_what_the_user_sets_wins(tmp_path):

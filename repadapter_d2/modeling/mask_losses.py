@@ -1,0 +1,38 @@
+"""A mask head that also learns from the Dice loss, for objects that fill little of their box."""
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling.roi_heads import MaskRCNNConvUpsampleHead
+from detectron2.structures import Instances
+from torch import Tensor
+
+
+class DiceMaskHead(MaskRCNNConvUpsampleHead):
+    """The stock head, which by cross-entropy alone learns to leave thin objects' masks empty."""
+
+    def __init__(self, cfg: CfgNode, stock: MaskRCNNConvUpsampleHead) -> None:
+        super().__init__(cfg, ShapeSpec(channels=stock[0].in_channels))
+        self.dice_weight = cfg.MODEL.ROI_MASK_HEAD.DICE_WEIGHT
+
+    def forward(self, x: Tensor, instances: list[Instances]) -> dict | list[Instances]:
+        if not self.training:
+            return super().forward(x, instances)
+        logits = self.layers(x).float()
+        if not len(logits):
+            return {"loss_mask": logits.sum(), "loss_dice": logits.sum()}
+        instances = [each for each in instances if len(each)]
+        # A class-agnostic head has one output.
+        outputs = torch.cat([each.gt_classes for each in instances]).clamp(max=logits.shape[1] - 1)
+        logits = logits[torch.arange(len(logits), device=logits.device), outputs]
+        crops = [
+            each.gt_masks.crop_and_resize(each.proposal_boxes.tensor, logits.shape[-1])
+            for each in instances
+        ]
+        targets, predicted = torch.cat(crops).to(logits), logits.sigmoid()
+        dice = (2 * (predicted * targets).sum((1, 2)) + 1) / ((predicted + targets).sum((1, 2)) + 1)
+        return {
+            "loss_mask": F.binary_cross_entropy_with_logits(logits, targets),
+            "loss_dice": self.dice_weight * (1 - dice).mean(),
+        }
