@@ -36,6 +36,9 @@ class Result:
     images_per_second: float
     #: On the validation split: of the masks if the model has them, and else of the boxes.
     ap: float
+    ap50: float
+    #: Whether the ResNet had trained by the best checkpoint.
+    is_adapted: bool
 
 
 def train_and_score(args: argparse.Namespace, data: Path, cores: int, minutes: float) -> Result:
@@ -50,6 +53,8 @@ def train_and_score(args: argparse.Namespace, data: Path, cores: int, minutes: f
     cfg = yaml.safe_load((run / "config.yaml").read_text())
     metrics = map(json.loads, (run / "metrics.json").read_text().splitlines())
     step_seconds = statistics.mean(line["time"] for line in metrics if "time" in line)
+    scores = summary["scores"].get("segm") or summary["scores"]["bbox"]
+    is_frozen = cfg["MODEL"]["TRANSFER"]["METHOD"] == "frozen"
     return Result(
         args.label,
         data.name,
@@ -59,7 +64,9 @@ def train_and_score(args: argparse.Namespace, data: Path, cores: int, minutes: f
         summary["steps"],
         cfg["INPUT"]["MIN_SIZE_TEST"],
         round(cfg["SOLVER"]["IMS_PER_BATCH"] / step_seconds, 2),
-        round(summary["best"]["AP"], 1),
+        round(scores["AP"], 1),
+        round(scores["AP50"], 1),
+        not is_frozen and summary["best"]["step"] > cfg["SOLVER"].get("FROZEN_ITERS", 0),
     )
 
 

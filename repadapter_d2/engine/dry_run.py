@@ -36,8 +36,9 @@ CHECKED_PREFIXES = ("DATASETS.", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.DEVICE", 
 MAX_MEASURING_SECONDS = 30
 #: The second phase is timed on this many steps, less the first.
 ADAPTING_STEPS = 3
-#: Saving and merging take at least this many times the memory of the weights.
-CHECKPOINT_COPIES = 3
+#: A merge holds this many copies of the trained weights, and of the stock model's. One in float64
+#: counts twice.
+TRAINED_COPIES, STOCK_COPIES = 2, 5
 
 
 def measure_speed(plan: Plan, overridden_keys: Collection[str]) -> Timings:
@@ -152,7 +153,10 @@ def mean_work(cache: WorkCache) -> CachedWork:
 def require_memory_to_merge(trainer: Trainer) -> None:
     """Refuse a job whose limit would end it at its first checkpoint, and with no message."""
     limit = job_memory_limit()
-    needed = CHECKPOINT_COPIES * sum(x.nbytes for x in trainer.model.state_dict().values())
+    needed = sum(
+        tensor.nbytes * (TRAINED_COPIES + (0 if ".tuned." in key else STOCK_COPIES))
+        for key, tensor in trainer.model.state_dict().items()
+    )
     short = max(all_gather(needed - limit.free if limit else 0))
     if short > 0:
         raise UserError(

@@ -113,11 +113,12 @@ def folded_copy(resnet: ResNet, cfg: CfgNode) -> ResNet:
     """Return a plain ResNet with the same function, with each BN folded into its convolution."""
     with torch.random.fork_rng(devices=[]):
         plain = build_resnet_backbone(cfg, ShapeSpec(channels=len(cfg.MODEL.PIXEL_MEAN)))
-    plain.load_state_dict(build_method(cfg).merge(resnet))
+    # In float64, so that untrained branches fold to the same bits as the plain layers do.
+    plain.double().load_state_dict(build_method(cfg).merge(resnet))
     for _, conv in conv_layers(plain):
         norm, conv.norm = conv.norm, None
         conv.weight, conv.bias = fuse_conv_bn_weights(
             conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
     device = next(resnet.parameters()).device
-    return plain.requires_grad_(False).to(device, memory_format=memory_format(cfg))
+    return plain.requires_grad_(False).to(device, torch.float32, memory_format=memory_format(cfg))

@@ -73,7 +73,9 @@ def adapt_resnet(resnet: ResNet, share: float = 0.5) -> ResNet:
 def _build(stock_builder: str, cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
     check_resnet(cfg)
     backbone = BACKBONE_REGISTRY.get(stock_builder)(cfg, input_shape)
-    _adapt(find_resnet(backbone)[1], cfg)
+    # A frozen run may get its branches later, and its config must then draw the same heads.
+    with torch.random.fork_rng(devices=[], enabled=cfg.SOLVER.AUTO_PHASES):
+        _adapt(find_resnet(backbone)[1], cfg)
     return backbone.to(memory_format=memory_format(cfg))
 
 

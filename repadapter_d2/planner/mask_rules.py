@@ -10,7 +10,7 @@ from .recipe import NO_CHOICE, Choice
 from .size_rules import lacks_finest_level
 
 #: The sides that a mask head's output may have. Detectron2's own is the first.
-MASK_SIZES = (28, 56)
+MASK_SIZES = (28, 56, 112)
 #: The output is enlarged if a quarter of the classes could not reach this IoU in it.
 GOOD_MASK_IOU = 0.7
 GROUP_NORM_GROUPS = 32

@@ -104,10 +104,8 @@ def plan_new_run(
 
     if measure_speed and time_decides_length(user):
         facts = measured(facts, draft, measure_speed, started)
-    if try_batch_sizes and not facts.on_cpu:
-        plan = draft(facts)
-        if sizes := batch_sizes_to_try(facts, plan.cfg):
-            facts = replace(facts, largest_batch=try_batch_sizes(plan, sizes))
+    if try_batch_sizes and (sizes := batch_sizes_to_try(facts, choose_recipe(facts).cfg)):
+        facts = replace(facts, largest_batch=try_batch_sizes(draft(facts), sizes))
     if measure_speed and facts.is_timed:
         facts = measured(facts, draft, measure_speed, started)
 

@@ -23,6 +23,7 @@ LARGE_IMAGE_SIDE, TILED_FRACTION = 1000, 0.1
 #: A large image that is longer than this many times its width is a panorama, which gets tiles.
 MAX_ELONGATION = 3
 MAX_ENLARGEMENT = 1.5
+IMAGE_PIXELS_PER_MASK_BIN = 6
 #: The least that a lack of time leaves to heads without the finest level, p2, and to a GPU.
 MIN_COARSE_IMAGE_SIZE, MIN_GPU_IMAGE_SIZE = 192, 480
 
@@ -72,6 +73,8 @@ def useful_sizes(facts: Facts, cfg: CfgNode) -> tuple[int, int]:
     enlargement = 1 if is_coarse or cfg.INPUT.TILE else MAX_ENLARGEMENT
     upper = np.clip(enlargement * data.short_side, MIN_IMAGE_SIZE, MAX_IMAGE_SIZE)
     lower = MIN_COARSE_IMAGE_SIZE if is_coarse else MIN_IMAGE_SIZE
+    if cfg.MODEL.MASK_ON:  # An enlarged mask head costs the same at any size, and needs the detail.
+        lower = max(lower, IMAGE_PIXELS_PER_MASK_BIN * cfg.MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION)
     lower = min(lower if facts.on_cpu else MIN_GPU_IMAGE_SIZE, upper)
 
     largest = TILED_OBJECT_SIZE / data.small_object

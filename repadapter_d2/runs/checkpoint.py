@@ -19,8 +19,9 @@ from .trained_model import TrainedModel
 
 #: From format 3 on, "model" holds the merged weights, which stock Detectron2 loads, and those that
 #: training goes on from are in "repadapter_run". Before, "model" held the latter.
-FORMAT = 3
-#: The fields that are saved under "repadapter_run" as they are. Older files lack the last ones.
+#: Format 4 adds "minutes", and FROZEN_ITERS to each entry of SOLVER.LENGTHS.
+FORMAT = 4
+#: The fields that are saved under "repadapter_run" as they are. Earlier formats lack some.
 SAVED_FIELDS = (
     "calibrated",
     "devices",
@@ -56,7 +57,7 @@ class Checkpoint(TrainedModel):
     rank_statistics: list[dict[str, Tensor]] = field(default_factory=list)
     #: The `state_dict` of each hook that has one.
     hooks: dict[str, Any] = field(default_factory=dict)
-    #: The --minutes that its length was last fitted to, or 0. Older releases did not store them.
+    #: The --minutes that its length was last fitted to, or 0. None before format 4.
     minutes: float | None = None
 
     def save(self, path: Path, resnet: ResNet | None = None) -> None:

@@ -56,7 +56,7 @@ def test_what_a_run_leaves(trained):
 
 
 @pytest.mark.slow
-def test_format_3_of_a_checkpoint(trained):
+def test_format_4_of_a_checkpoint(trained):
     """Released files have these keys. A change here needs a new FORMAT and a migration."""
     content = load(trained / "model_final.pth")
     assert content.keys() == {
@@ -68,9 +68,9 @@ def test_format_3_of_a_checkpoint(trained):
         "repadapter_run",
     }
     ours = "format config calibrated devices pretrained_scales seconds score"
-    ours += " rank_statistics hooks threshold split model"
+    ours += " rank_statistics hooks threshold minutes split model"
     assert content["repadapter_run"].keys() == set(ours.split())
-    assert (content["repadapter_run"]["format"], content["iteration"]) == (3, 99)
+    assert (content["repadapter_run"]["format"], content["iteration"]) == (4, 99)
 
 
 @pytest.mark.slow

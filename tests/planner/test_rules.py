@@ -123,7 +123,8 @@ def wires(thickness):
 
 
 @pytest.mark.parametrize(
-    "thickness, size, dice, warned", [(100, 28, 0, False), (14, 56, 1, False), (2, 56, 1, True)]
+    "thickness, size, dice, warned",
+    [(100, 28, 0, False), (14, 56, 1, False), (7, 112, 1, False), (2, 112, 1, True)],
 )
 def test_thin_objects_get_a_larger_mask_head_and_the_thinnest_a_warning(
     thickness, size, dice, warned

@@ -12,19 +12,21 @@ from ..support import CONFIG, TINY, load
 #: What each earlier format holds under "repadapter_run", beside its number.
 FORMAT_1 = ("config", "calibrated", "devices", "pretrained_scales", "seconds", "score")
 FIELDS = {1: FORMAT_1, 2: (*FORMAT_1, "rank_statistics", "hooks", "threshold")}
+FIELDS[3] = (*FIELDS[2], "split", "model")
 
 
 def rewrite_as(version, path):
-    """Lay a checkpoint out as formats 1 and 2 did, with the unmerged weights under "model"."""
+    """Lay a checkpoint out as an earlier format did. In 1 and 2, "model" was unmerged."""
     content = load(path)
     run = content["repadapter_run"]
-    content["model"] = run["model"]
+    if version < 3:
+        content["model"] = run["model"]
     content["repadapter_run"] = {"format": version} | {name: run[name] for name in FIELDS[version]}
     torch.save(content, path)
 
 
 @pytest.mark.slow
-def test_formats_1_and_2_resume_exactly(scenes, tmp_path):
+def test_earlier_formats_resume_exactly(scenes, tmp_path):
     options = TINY | {"SOLVER.MAX_ITER": 3}
     whole = repadapter_d2.train(CONFIG, scenes, tmp_path / "whole", options)
     expected = Checkpoint.load(whole.path / "model_final.pth").model
