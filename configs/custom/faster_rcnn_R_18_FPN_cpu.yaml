@@ -1,5 +1,5 @@
-# A ResNet-18 for a CPU, with heads on every level. A run with no config uses these heads for small
-# objects, and this ResNet for tiles and keypoints. docs/methods.md has the evidence.
+# A ResNet-18 for a CPU, with heads on every level. A run with no config uses it for tiles and
+# keypoints. docs/methods.md has the evidence.
 _BASE_: faster_rcnn_R_18_FPN.yaml
 MODEL:
   BACKBONE: {FREEZE_AT: 2}

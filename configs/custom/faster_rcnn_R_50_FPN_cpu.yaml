@@ -1,6 +1,6 @@
 # Light heads on a COCO-trained ResNet-50. A CPU run with no config starts from these weights, and
 # from these heads unless the objects are small. It freezes the ResNet at first. To do so with this
-# file, set SOLVER.FROZEN_ITERS or MODEL.TRANSFER.METHOD frozen. docs/accuracy.md has the evidence.
+# file, set SOLVER.FROZEN_ITERS or MODEL.TRANSFER.METHOD frozen. docs/trials.md has the evidence.
 _BASE_: faster_rcnn_R_18_FPN_cpu.yaml
 MODEL:
   WEIGHTS: hf://facebook/detr-resnet-50

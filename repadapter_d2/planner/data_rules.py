@@ -50,7 +50,7 @@ def choose_detection_limits(facts: Facts, cfg: CfgNode) -> Choice:
         f"{limits['MODEL.RPN.POST_NMS_TOPK_TEST']} proposals and "
         f"{limits['TEST.DETECTIONS_PER_IMAGE']} detections, for up to {most} objects"
     )
-    return Choice(limits, "Limits", reason)
+    return Choice(limits, "Max detections", reason)
 
 
 def choose_cross_class_nms(facts: Facts, cfg: CfgNode) -> Choice:

@@ -133,7 +133,7 @@ def choose_stages(facts: Facts, cfg: CfgNode) -> Choice:
     # Each ROI goes through every stage, so a CPU takes few.
     sampling = roi_sampling(cfg, 64, 0.5) if facts.on_cpu else {}
     settings = {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads"} | sampling
-    return Choice(settings, "Stages", f"a cascade of box heads, {reason}")
+    return Choice(settings, "Box heads", f"Cascade R-CNN, {reason}")
 
 
 def roi_sampling(cfg: CfgNode, proposals: int, positive_fraction: float) -> dict[str, Any]:

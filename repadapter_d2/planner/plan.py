@@ -242,7 +242,7 @@ def log_plan(recipe: Recipe, cfg: CfgNode, warnings: Sequence[str]) -> None:
             f"Images of over 8 bits: {low:g} to {high:g} become 0 to 255 (INPUT.PIXEL_RANGE)."
         )
     if reasons := recipe.reasons():
-        lines = [f"  {topic + ':':10}{reason}" for topic, reason in reasons.items()]
+        lines = [f"  {topic + ':':16}{reason}" for topic, reason in reasons.items()]
         logger.info("\n".join(["Plan (any KEY VALUE overrides it):", *lines]))
     for warning in (*(recipe.schedule.warnings if recipe.schedule else ()), *warnings):
         logger.warning(warning)

@@ -75,7 +75,14 @@ def choose_base(facts: Facts) -> Recipe:
     if not user.has_config_file:
         recipe = apply_rules(facts, recipe, (choose_tile, choose_task))
         user = on_recipe_file(user, choose_recipe_file(facts, recipe.cfg))
-    return replace(recipe, base=on_devices(user, facts.machine.devices))
+    reference, devices = user.cfg.SOLVER.REFERENCE_WORLD_SIZE, facts.machine.devices
+    if reference not in (0, devices):
+        reason = (
+            f"{devices}, for a config of {reference}, so its batch size, learning rate and steps "
+            "are scaled (SOLVER.REFERENCE_WORLD_SIZE 0 turns this off)"
+        )
+        recipe = recipe.with_choices(Choice({}, "Devices", reason))
+    return replace(recipe, base=on_devices(user, devices))
 
 
 def on_devices(user: UserConfig, devices: int) -> UserConfig:

@@ -9,8 +9,8 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config.nodes import with_overrides
-from ..config.phases import phase_at, training_phases
+from ..config.nodes import get_key, with_overrides
+from ..config.phases import NO_JITTER, phase_at, training_phases
 from .budget import NO_STEP_LIMIT, expected_steps, shortest_second_phase, steps_per_epoch
 from .cost import cached_views
 from .earlier_run import keeps_image_size
@@ -133,5 +133,6 @@ def choose_jitter(facts: Facts, cfg: CfgNode) -> Choice:
         epochs = expected_steps(facts, cfg, measurement=0) / steps_per_epoch(facts, cfg)
         strength = JITTER if epochs >= AUGMENTATION_EPOCHS else 0.0
         reason = f"{'scale and colour' if strength else 'none'}, for about {epochs:.1f} epochs"
-    settings = {"INPUT.SCALE_JITTER": strength, "INPUT.COLOR_JITTER": strength}
+    # A resumed run may have its own already.
+    settings = {key: get_key(cfg, key) or strength for key in NO_JITTER}
     return Choice(settings, "Jitter", reason)
