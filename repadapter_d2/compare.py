@@ -61,7 +61,9 @@ def compare_methods(
         methods = [DEFAULT_ROW, *methods]
     # A planned run's config may start with a frozen phase, in which all methods are the same.
     # And it may leave the flips out of that phase, which would weaken the row `frozen`.
-    shared = {"SOLVER.FROZEN_ITERS": 0, "INPUT.FLIP_WHILE_FROZEN": True} | parse_overrides(overrides)
+    shared = {"SOLVER.FROZEN_ITERS": 0, "INPUT.FLIP_WHILE_FROZEN": True} | parse_overrides(
+        overrides
+    )
     folder = Path(output or Path(load_config(config_file, overrides).OUTPUT_DIR) / "compare")
     # Every run is checked before the first one starts.
     runs: dict[str, dict[int, UserConfig]] = {method: {} for method in methods}

@@ -191,7 +191,9 @@ def test_an_auto_config_run_prints_its_reasons_and_its_config_repeats_it(scenes,
     options = NARROW | {"MODEL.RESNETS.NORM": "BN"}
     run = repadapter_d2.train(data=scenes, output=tmp_path / "a", options=options, minutes=0.1)
     printed = capsys.readouterr().out
-    assert all(f"  {topic}:" in printed for topic in ("Task", "Size", "Anchors", "Max detections", "Steps"))
+    assert all(
+        f"  {topic}:" in printed for topic in ("Task", "Size", "Anchors", "Max detections", "Steps")
+    )
     again = repadapter_d2.train(run.path / "config.yaml", output=tmp_path / "b")
     a, b = (load(each.path / "merged/model.pth")["model"] for each in (run, again))
     torch.testing.assert_close(a, b, rtol=0, atol=0)
