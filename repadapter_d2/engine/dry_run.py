@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Collection
 
 import torch
-from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
@@ -97,12 +96,14 @@ def run_steps(plan: Plan, steps: int) -> Timings:
     phases = training_phases(cfg)
     seconds: dict[Phase, list[float]] = defaultdict(list)
     decoding, features = trainer.data.mapper.training_images.cache, CachedWork()
+    # Workers will load while a GPU computes. On a CPU they take their time from the step.
+    workers = plan.cfg.DATALOADER.NUM_WORKERS if cfg.MODEL.DEVICE != "cpu" else 0
     last = trainer.iter + steps
     stream = trainer.data.stream("training", trainer.iter)
     with stream as trainer.batches, EventStorage() as trainer.storage:
         while trainer.iter < last:
             phase = phase_at(cfg, trainer.iter)
-            seconds[phase].append(time_step(trainer, plan.cfg.DATALOADER.NUM_WORKERS))
+            seconds[phase].append(time_step(trainer, workers))
             if trainer.frozen_backbone:
                 features = mean_work(trainer.frozen_backbone.cache)
             trainer.iter += 1
@@ -118,25 +119,20 @@ def run_steps(plan: Plan, steps: int) -> Timings:
         time_predictions(trainer, min(steps, 3)),
         setup_seconds,
         features,
-        decoding=CachedWork() if loads_meanwhile(plan.cfg) else mean_work(decoding),
+        decoding=CachedWork() if workers else mean_work(decoding),
         adapting_step=later[0] if later else 0.0,
     )
 
 
-def loads_meanwhile(cfg: CfgNode) -> bool:
-    """Return whether workers load while a GPU computes. On a CPU they take the step's time."""
-    return cfg.MODEL.DEVICE != "cpu" and cfg.DATALOADER.NUM_WORKERS > 0
-
-
 def time_step(trainer: Trainer, workers: int) -> float:
-    """Run a step. Return its seconds with that many workers, less those of the cached work."""
+    """Run a step. Return its seconds, less the cached work, if `workers` load meanwhile."""
     decoding = trainer.data.mapper.training_images.cache
     decoding_before, features_before = decoding.seconds, feature_seconds(trainer)
     trainer.run_step()
     seconds, loading = (trainer.storage.history(name).latest() for name in ("time", "data_time"))
     if trainer.frozen_backbone:
         seconds -= feature_seconds(trainer) - features_before
-    if workers and trainer.cfg.MODEL.DEVICE != "cpu":
+    if workers:
         return max(seconds - loading, loading / workers)
     return seconds - (decoding.seconds - decoding_before)
 
