@@ -4,7 +4,7 @@
     python benchmarks/cpu_training.py --checkout OTHER --score RUN
 
 Each runs `repadapter_d2.train` in a process of its own, with light cascade heads on the same 48
-images. The processes take turns step by step, since a machine's speed drifts. Times are medians.
+images. The processes take turns of four steps, since a machine's speed drifts. Times are medians.
 
     features  for one image: the first epoch's step less a cached step, over its 4 images
     cached    a frozen step whose features are in the cache
@@ -28,11 +28,13 @@ from pathlib import Path
 
 BATCH_SIZE, EPOCH = 4, 12
 #: What each step is timed as. The others warm up, or mix cached images with new ones.
-STEPS = ["", *["first epoch"] * (EPOCH - 2), *[""] * 4, *["cached"] * 2 * EPOCH]
+STEPS = ["", *["first epoch"] * (EPOCH - 2), *[""] * 4, *["cached"] * 4 * EPOCH]
 FROZEN_STEPS = len(STEPS)
-STEPS += ["", *["adapting"] * 7]
+STEPS += ["", *["adapting"] * 24]
 #: Idle OpenMP threads keep their cores for up to this long.
 PAUSE_SECONDS = 0.25
+#: The first step after a pause finds the processor's caches cold, as no step of a real run does.
+STEPS_IN_A_TURN = 4
 
 
 def work(args):
@@ -96,16 +98,21 @@ def start(checkout, output, **variables):
     return subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True, bufsize=1)
 
 
-def take_turns(processes, parts):
+def wait_until_ready(process):
+    if process.stdout.readline() != "ready\n":
+        sys.exit("A process has failed.")
+
+
+def take_turns(processes, parts, turn_length):
     """Return the median of each process's replies for each part."""
     values = {name: defaultdict(list) for name in processes}
-    for index, part in enumerate(parts):
-        if any(process.stdout.readline() != "ready\n" for process in processes.values()):
-            sys.exit("A process has failed.")
-        for name in list(processes)[:: 1 if index % 2 else -1]:
+    for turn, start in enumerate(range(0, len(parts), turn_length)):
+        for name, process in list(processes.items())[:: 1 if turn % 2 else -1]:
             time.sleep(PAUSE_SECONDS)
-            print(file=processes[name].stdin)
-            values[name][part].append(float(processes[name].stdout.readline()))
+            for part in parts[start : start + turn_length]:
+                print(file=process.stdin)
+                values[name][part].append(float(process.stdout.readline()))
+                wait_until_ready(process)  # So that its checkpoint does not run in another's turn.
     return {
         name: {part: statistics.median(each) for part, each in own.items() if part}
         for name, own in values.items()
@@ -117,10 +124,12 @@ def compare(args, scratch):
     processes = {"other": start(args.checkout, scratch / "a"), "this": start(here, scratch / "b")}
     if not args.score:
         processes["one core"] = start(here, scratch / "c", OMP_NUM_THREADS="1")
-    parts = ["scoring"] * args.rounds if args.score else STEPS
-    results = take_turns(processes, [*parts, "peak MB"])
     for process in processes.values():
-        process.wait()
+        wait_until_ready(process)
+    parts = ["scoring"] * args.rounds if args.score else STEPS
+    results = take_turns(processes, parts, 1 if args.score else STEPS_IN_A_TURN)
+    for name, process in processes.items():
+        results[name]["peak MB"] = float(process.communicate("\n")[0])
     for own in results.values():
         if "first epoch" in own:
             own["features"] = (own.pop("first epoch") - own["cached"]) / BATCH_SIZE

@@ -26,6 +26,7 @@ from ..runs.checkpoint import Checkpoint
 from ..runs.recalibration import recalibrate_at_step
 from ..utils.comm import any_rank, gather
 from ..utils.errors import Diverged
+from ..utils.heap import keep_freed_memory, return_freed_memory
 from ..utils.logs import logger
 from ..utils.seeds import reseed
 from .feature_cache import FeatureCache
@@ -89,7 +90,7 @@ class Trainer(TrainerBase):
         self.load_state_dict({"iteration": self.iter, "hooks": hook_states})
         logger.debug(f"Starting training from iteration {self.iter}")
         stream = self.data.stream("training", self.iter)
-        with stream as self.batches, EventStorage(self.iter) as self.storage:
+        with stream as self.batches, EventStorage(self.iter) as self.storage, keep_freed_memory():
             try:
                 self.before_train()
                 while self.iter < self.max_iter:  # A hook may change `max_iter`.
@@ -168,6 +169,7 @@ class Trainer(TrainerBase):
 
     def checkpoint(self, step: int, calibrate: bool) -> Checkpoint:
         """Return the run's state after `step` steps. Every rank must call this."""
+        return_freed_memory()  # Saving and merging need more than a step, in other sizes.
         if calibrate:
             with self.solver.autocast():
                 recalibrate_at_step(step, self.model, self.data, self.cfg.TEST.PRECISE_BN)

@@ -11,8 +11,33 @@ from .norms import concatenated, convolution_dtype
 
 def weighted_sum(frozen: Tensor, delta: Tensor, tuned: Tensor, zeta: Tensor) -> Tensor:
     """Return diag(δ) w0 + diag(ζ) w."""
-    # Not addcmul, whose backward pass takes twice as long.
-    return frozen * delta.view(-1, 1, 1, 1) + tuned * zeta.view(-1, 1, 1, 1)
+    if frozen.is_contiguous():
+        rows = WeightedRows.apply(frozen.flatten(1), delta, tuned.flatten(1), zeta)
+        return rows.view_as(frozen)
+    # In the order of channels_last memory: broadcasting over any other is several times slower.
+    frozen, tuned = (kernel.permute(0, 2, 3, 1) for kernel in (frozen, tuned))
+    rows = WeightedRows.apply(frozen.flatten(1), delta, tuned.flatten(1), zeta)
+    return rows.view_as(frozen).permute(0, 3, 1, 2)
+
+
+class WeightedRows(torch.autograd.Function):
+    """`weighted_sum` of matrices. Autograd would make five more of that size, and this makes none."""
+
+    @staticmethod
+    def forward(ctx: Any, frozen: Tensor, delta: Tensor, tuned: Tensor, zeta: Tensor) -> Tensor:
+        ctx.save_for_backward(frozen, delta, tuned, zeta)
+        return (frozen * delta[:, None]).addcmul_(tuned, zeta[:, None])
+
+    @staticmethod
+    def backward(ctx: Any, d_sum: Tensor) -> tuple[Tensor | None, ...]:
+        frozen, delta, tuned, zeta = ctx.saved_tensors
+        with torch.autocast(d_sum.device.type, enabled=False):
+            d_delta, d_zeta = (
+                (rows[:, None].to(d_sum.dtype) @ d_sum[:, None].mT).flatten()
+                for rows in (frozen, tuned)
+            )
+        d_frozen = d_sum * delta[:, None] if ctx.needs_input_grad[0] else None
+        return d_frozen, d_delta, d_sum * zeta[:, None], d_zeta
 
 
 def merge_blocks(blocks: list[Any]) -> dict[Any, tuple[Tensor, Tensor]]:

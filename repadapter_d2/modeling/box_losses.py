@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
-from detectron2.structures import Boxes, Instances
-from detectron2.structures.boxes import matched_pairwise_iou
-from fvcore.nn import giou_loss
+from detectron2.structures import Instances
 from torch import Tensor, nn
+
+from .box_math import BoxTransform, iou_and_giou
 
 #: About this fraction of the sampled proposals is background.
 BACKGROUND_PRIOR = 0.75
@@ -20,7 +20,8 @@ class QualityOutputLayers(FastRCNNOutputLayers):
     """The stock output layers, trained with a GIoU loss, IoU as the class target, or both."""
 
     def __init__(self, cfg: CfgNode, stock: FastRCNNOutputLayers) -> None:
-        inputs, transform = ShapeSpec(channels=stock.cls_score.in_features), stock.box2box_transform
+        inputs = ShapeSpec(channels=stock.cls_score.in_features)
+        transform = BoxTransform(stock.box2box_transform.weights)
         super().__init__(cfg, inputs, box2box_transform=transform)
         self.iou_target = cfg.MODEL.ROI_BOX_HEAD.IOU_TARGET
         self.giou_weight = cfg.MODEL.ROI_BOX_HEAD.GIOU_WEIGHT
@@ -38,14 +39,12 @@ class QualityOutputLayers(FastRCNNOutputLayers):
         refined = self.box2box_transform.apply_deltas(
             by_class[positives, classes[positives]], proposal_boxes
         )
+        iou, giou = iou_and_giou(refined, gt_boxes)
         if self.giou_weight:
-            losses["loss_giou"] = (
-                self.giou_weight * giou_loss(refined, gt_boxes, "sum") / len(classes)
-            )
+            losses["loss_giou"] = self.giou_weight / len(classes) * (1 - giou).sum()
         if self.iou_target:
             targets = torch.zeros_like(scores)
-            ious = matched_pairwise_iou(Boxes(refined.detach()), Boxes(gt_boxes))
-            targets[positives, classes[positives]] = ious
+            targets[positives, classes[positives]] = iou.detach()
             targets[:, -1] = 1 - targets.sum(1)
             losses["loss_cls"] = F.cross_entropy(scores, targets)
         return losses

@@ -6,10 +6,10 @@ from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec, batched_nms
 from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances
-from detectron2.structures.boxes import matched_pairwise_iou
-from fvcore.nn import giou_loss
 from torch import Tensor
 from torchvision.ops import distance_box_iou_loss
+
+from .box_math import BoxTransform, iou_and_giou
 
 #: On each level, an object chooses among the anchors of this many locations around its centre.
 NEAREST_LOCATIONS = 9
@@ -71,6 +71,7 @@ class QualityRPN(BatchedRPN):
 
     def __init__(self, cfg: CfgNode, shapes: dict[str, ShapeSpec]) -> None:
         super().__init__(cfg, shapes)
+        self.box2box_transform = BoxTransform(cfg.MODEL.RPN.BBOX_REG_WEIGHTS)
         self.anchors_per_object = cfg.MODEL.RPN.ANCHORS_PER_OBJECT
         # Nearly every anchor is background, and most are never in the loss.
         torch.nn.init.constant_(self.rpn_head.objectness_logits.bias, -3.0)
@@ -134,13 +135,13 @@ class QualityRPN(BatchedRPN):
             scores.detach().index_fill(0, positives, -torch.inf).topk(max(hardest, 0)).indices
         )
         scores = scores[torch.cat([positives, negatives])]
-        ious = matched_pairwise_iou(Boxes(boxes.detach()), Boxes(gt_boxes))
-        targets = F.pad(ious, (0, len(negatives)))
+        iou, giou = iou_and_giou(boxes, gt_boxes)
+        targets = F.pad(iou.detach(), (0, len(negatives)))
         # The quality focal loss of Li et al. (2020).
         errors = F.binary_cross_entropy_with_logits(scores, targets, reduction="none")
         sums = {
             "loss_rpn_cls": (errors * (scores.sigmoid() - targets).square()).sum(),
-            "loss_rpn_loc": giou_loss(boxes, gt_boxes, "sum"),
+            "loss_rpn_loc": (1 - giou).sum(),
         }
         count = max(len(positives), self.anchors_per_object)
         return {name: total * self.loss_weight[name] / count for name, total in sums.items()}

@@ -70,7 +70,7 @@ def test_muon_in_bfloat16_stays_near_the_polynomial_on_any_spectrum(decay):
     left, right = (torch.linalg.qr(torch.randn(side, 64))[0] for side in (64, 600))
     values = F.normalize(torch.arange(1, 65.0) ** -decay, dim=0)
     x = (left * values @ right.T).bfloat16()
-    update = orthogonalised(x[None])[0]
+    update = orthogonalised([x])[0]
     for _ in range(5):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
         gram = x @ x.T
