@@ -49,7 +49,13 @@ class Int8ResNet:
         # Threads that wait actively would take the cores from PyTorch's.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         model = graph.serialised(outputs)
-        self.session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        # That one would round before the stem's pooling, to a kernel that takes 20 times as long.
+        self.session = onnxruntime.InferenceSession(
+            model,
+            options,
+            ["CPUExecutionProvider"],
+            disabled_optimizers=["QDQPropagationTransformer"],
+        )
 
         errors = torch.zeros(len(images), len(outputs))
         for row, image in enumerate(images):
