@@ -13,6 +13,7 @@ from torch import Tensor
 from ..runs.model_folder import json_text, write_model_folder
 from ..runs.verify_merge import probe_image
 from ..standalone.onnx_graph import OnnxGraph
+from .graph_edits import limit_nms, set_constant
 from .onnx_resize import ResizingDetector, check_resize
 from .traceable import TensorDetector, model_description, tensor_detector
 from .verify import check_detections
@@ -65,6 +66,7 @@ def build_verified_graph(model: Any, cfg: CfgNode, resize: bool) -> tuple[bytes,
         dynamo=False,
     )
     proto = onnx.load_from_string(buffer.getvalue())
+    limit_nms(proto.graph, detector.most_boxes_from_nms)
     onnx.helper.set_model_props(proto, {"model.json": json.dumps(description)})
     resized = proto.graph.output.pop()  # Only the check needs it.
     content = proto.SerializeToString()
@@ -77,19 +79,12 @@ def with_limits(graph: bytes, description: dict[str, Any], proposals: int) -> by
     import onnx
 
     proto, sizes = onnx.load_from_string(graph), description["resize"]
-    set_constant(proto, "detector.max_proposals", np.array(proposals, np.int64))
+    set_constant(proto.graph, "detector.max_proposals", np.array(proposals, np.int64))
     if description["resizes_itself"] and sizes["short_side"]:
-        set_constant(
-            proto, "sides", np.array([sizes["short_side"], sizes["longest_side"]], np.int64)
-        )
+        sides = np.array([sizes["short_side"], sizes["longest_side"]], np.int64)
+        set_constant(proto.graph, "sides", sides)
     onnx.helper.set_model_props(proto, {"model.json": json.dumps(description)})
     return proto.SerializeToString()
-
-
-def set_constant(proto: Any, name: str, value: np.ndarray) -> None:
-    """Change what was a buffer of the traced module."""
-    (constant,) = (each for each in proto.graph.initializer if each.name == name)
-    constant.raw_data = value.tobytes()
 
 
 def check_graph(proto: Any, detector: TensorDetector, cfg: CfgNode, resizes: bool) -> float:
@@ -97,7 +92,7 @@ def check_graph(proto: Any, detector: TensorDetector, cfg: CfgNode, resizes: boo
 
     The model's last output is its resized image. This sets its score threshold to 0.
     """
-    set_constant(proto, "detector.threshold", np.array(0, np.float32))
+    set_constant(proto.graph, "detector.threshold", np.array(0, np.float32))
     threads, providers = torch.get_num_threads(), ["CPUExecutionProvider"]
     graph = OnnxGraph(proto.SerializeToString(), threads=threads, providers=providers)
 

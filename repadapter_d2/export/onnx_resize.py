@@ -34,15 +34,17 @@ class ResizingDetector(nn.Module):
         by_each_side = divide(2 * size * self.sides + own_sides, 2 * own_sides)
         new_size = torch.minimum(by_each_side[0], by_each_side[1]).clamp(min=1)
         # As Pillow does it: first the width and then the height, with rounding after each.
-        columns = resample(image.permute(2, 0, 1), size[1], new_size[1])
-        resized = resample(columns.permute(2, 1, 0), size[0], new_size[0]).permute(1, 0, 2)
+        # Each permutation moves only one axis, for which runtimes have a fast kernel.
+        columns = resample(image.permute(2, 0, 1).flatten(1)[None], size[1], new_size[1])
+        rows = columns.reshape(-1, 3, image.shape[1]).permute(1, 2, 0)
+        resized = resample(rows, size[0], new_size[0])
         boxes, *others = self.detector(resized)
         xyxy_scale = (size.float() / new_size.float())[[1, 0, 1, 0]]
         return boxes * xyxy_scale, *others, resized
 
 
 def resample(lines: Tensor, length: Tensor, new_length: Tensor) -> Tensor:
-    """Resize the first axis with Pillow's bilinear filter, and round to whole values.
+    """Resize the second of three axes with Pillow's bilinear filter, and round to whole values.
 
     ONNX has this filter in its Resize, but OpenVINO computes that wrongly with no error.
     """
@@ -54,11 +56,11 @@ def resample(lines: Tensor, length: Tensor, new_length: Tensor) -> Tensor:
     indices = first + torch.arange(divide(2 * radius + pixel - 1, pixel))  # type: ignore[call-overload]
     distances = (indices * pixel + new_length - centres).abs()
     weights = (radius - distances).clamp(min=0).float() * (indices < length).float()
-    nearby = lines.flatten(1)[torch.minimum(indices, length - 1)]
+    nearby = lines[:, torch.minimum(indices, length - 1)]
     # The sums are whole too, and the quarter has every runtime round a half in the same direction.
     totals = weights.sum(1)[:, None, None]
     rounded = ((weights[:, None] @ nearby + (totals / 2 + 0.25)) / totals).floor()
-    return rounded.reshape(-1, lines.shape[1], lines.shape[2])
+    return rounded.squeeze(2)
 
 
 def divide(numerator: Tensor, denominator: Tensor) -> Tensor:

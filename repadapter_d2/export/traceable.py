@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_image
-from detectron2.structures import Boxes, ImageList, Instances
+from detectron2.structures import Boxes, ImageList
 from torch import Tensor, nn
 
 from ..runs.merging import model_metadata
 from ..runs.verify_merge import build_verified_stock_model
 from ..standalone.detections import SUPPRESSED_SCORE_FACTOR
 from ..utils.errors import UserError
+from .traced_heads import box_stages, classify, propose, segment
 
 OUTPUTS = ["boxes", "scores", "classes", "masks"]
 #: NMS across classes is exact unless more boxes than this each overlap the next better one.
@@ -22,14 +23,11 @@ NMS_ROUNDS = 12
 
 
 class TensorDetector(nn.Module):
-    """Wraps a stock detector, to take one (3, H, W) image and return the tensors in OUTPUTS.
-
-    It calls the heads' parts itself, because their own `forward` counts boxes with `len`, which
-    a trace would keep as a constant.
-    """
+    """Wraps a stock detector, to take one (3, H, W) image and return the tensors in OUTPUTS."""
 
     threshold: Tensor
     max_proposals: Tensor
+    min_foreground: Tensor
 
     def __init__(self, model: Any, threshold: float, cross_class_nms: float) -> None:
         super().__init__()
@@ -37,30 +35,26 @@ class TensorDetector(nn.Module):
         # Tensors, so that they can be changed in the finished graph.
         limit = model.proposal_generator.post_nms_topk[False]
         self.register_buffer("max_proposals", torch.tensor(limit))
+        self.register_buffer("min_foreground", torch.tensor(-1.0))
         self.register_buffer("threshold", torch.tensor(float(threshold)))
+
+    @property
+    def most_boxes_from_nms(self) -> int:
+        """The most boxes that are used of either NMS, of the proposals or of the detections."""
+        detections = box_stages(self.model.roi_heads)[-1][1].test_topk_per_image
+        return max(int(self.max_proposals), detections) if detections >= 0 else 2**31 - 1
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         images = self.preprocess(image)
         features = self.model.backbone(images.tensor)
-        proposals = self.model.proposal_generator(images, features)[0][0].proposal_boxes
-        rank = torch.arange(proposals.tensor.shape[0], device=image.device)
-        proposals = Boxes(proposals.tensor[rank < self.max_proposals])
         heads, size = self.model.roi_heads, images.image_sizes[0]
+        proposals = propose(self.model.proposal_generator, features, size)
+        rank = torch.arange(proposals.shape[0], device=image.device)
         levels = [features[name] for name in heads.box_in_features]
-        is_cascade = isinstance(heads.box_head, nn.ModuleList)
-        if is_cascade:
-            stages = list(zip(heads.box_head, heads.box_predictor, strict=True))
-        else:
-            stages = [(heads.box_head, heads.box_predictor)]
-        scores = []
-        for head, predictor in stages:
-            logits, deltas = predictor(head(heads.box_pooler(levels, [proposals])))
-            boxes = predictor.box2box_transform.apply_deltas(deltas, proposals.tensor)
-            scores.append(logits.softmax(dim=1))
-            if is_cascade:
-                proposals = Boxes(boxes)
-                proposals.clip(size)
-        mean_scores = torch.stack(scores).mean(0)
+        boxes, mean_scores = classify(
+            heads, levels, proposals[rank < self.max_proposals], size, self.min_foreground
+        )
+        _, predictor = box_stages(heads)[-1]
         # OpenVINO makes up a detection where NMS gets no box. So the best box always goes on, and
         # is dropped at the very end if it is below the threshold.
         found, _ = fast_rcnn_inference_single_image(
@@ -79,16 +73,8 @@ class TensorDetector(nn.Module):
             found = found[found.scores.argsort(descending=True)]
         outputs = [found.pred_boxes.tensor, found.scores, found.pred_classes]
         if heads.mask_on:
-            outputs.append(self.masks_of(found, levels))
+            outputs.append(segment(heads, levels, found.pred_boxes.tensor, found.pred_classes))
         return tuple(output[found.margins > 0] for output in outputs)
-
-    def masks_of(self, found: Instances, levels: list[Tensor]) -> Tensor:
-        heads = self.model.roi_heads
-        logits = heads.mask_head.layers(heads.mask_pooler(levels, [found.pred_boxes]))
-        is_class_agnostic = heads.mask_head.predictor.out_channels == 1
-        channel = torch.zeros_like(found.pred_classes) if is_class_agnostic else found.pred_classes
-        rows = torch.arange(channel.shape[0], device=channel.device)
-        return logits[rows, channel].sigmoid()
 
     def preprocess(self, image: Tensor) -> ImageList:
         """Normalise and pad as the model does, without ONNX's Pad, which OpenVINO gets wrong."""

@@ -21,7 +21,7 @@ def weighted_sum(frozen: Tensor, delta: Tensor, tuned: Tensor, zeta: Tensor) -> 
 
 
 class WeightedRows(torch.autograd.Function):
-    """`weighted_sum` of matrices. Autograd would make five more of that size, and this makes none."""
+    """`weighted_sum` of matrices. Autograd would make several temporary ones of their size."""
 
     @staticmethod
     def forward(ctx: Any, frozen: Tensor, delta: Tensor, tuned: Tensor, zeta: Tensor) -> Tensor:
@@ -31,11 +31,10 @@ class WeightedRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_sum: Tensor) -> tuple[Tensor | None, ...]:
         frozen, delta, tuned, zeta = ctx.saved_tensors
-        with torch.autocast(d_sum.device.type, enabled=False):
-            d_delta, d_zeta = (
-                (rows[:, None].to(d_sum.dtype) @ d_sum[:, None].mT).flatten()
-                for rows in (frozen, tuned)
-            )
+        d_delta, d_zeta = (
+            (rows[:, None].to(d_sum.dtype) @ d_sum[:, None].mT).flatten()
+            for rows in (frozen, tuned)
+        )
         d_frozen = d_sum * delta[:, None] if ctx.needs_input_grad[0] else None
         return d_frozen, d_delta, d_sum * zeta[:, None], d_zeta
 

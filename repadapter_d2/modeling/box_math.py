@@ -16,8 +16,9 @@ class BoxTransform(Box2BoxTransform):
         x_weight, y_weight, width_weight, height_weight = self.weights
         if (x_weight, width_weight) != (y_weight, height_weight):
             return super().apply_deltas(deltas, boxes)
-        shifts, log_scales = deltas.float().unflatten(1, (-1, 4)).chunk(2, dim=2)
-        top_left, bottom_right = boxes.float()[:, None].chunk(2, dim=2)
+        by_class = deltas.float().reshape(-1, int(deltas.shape[1]) // 4, 4)
+        shifts, log_scales = by_class.split([2, 2], dim=2)
+        top_left, bottom_right = boxes.float()[:, None].split([2, 2], dim=2)
         sides = bottom_right - top_left
         centres = top_left + sides * (shifts / x_weight + 0.5)
         half_sides = sides / 2 * (log_scales / width_weight).clamp(max=self.scale_clamp).exp()

@@ -77,7 +77,9 @@ class CpuPooler(nn.Module):
         size, start = self.size, corners[:, :2]
         step = (corners[:, 2:] - start) / size
         # By default each bin has about one sample for each of its pixels.
-        samples = np.full_like(step, self.sampling_ratio) if self.sampling_ratio > 0 else np.ceil(step)
+        samples = (
+            np.full_like(step, self.sampling_ratio) if self.sampling_ratio > 0 else np.ceil(step)
+        )
         boxes_by_grid = defaultdict(list)
         for box, (across, down) in enumerate(samples.clip(min=0).astype(int).tolist()):
             boxes_by_grid[across, down].append(box)

@@ -1,6 +1,5 @@
 """Run a PyTorch detector through the pipeline, for scoring and predicting alike."""
 
-import contextlib
 import math
 from collections import defaultdict
 from functools import cached_property
@@ -21,6 +20,7 @@ from ..modeling.frozen_layers import FrozenLayers
 from ..standalone.detections import Detections
 from ..standalone.instances import run_detectron2
 from ..standalone.pipeline import Pipeline, PreparedImage
+from ..utils.heap import return_freed_memory
 from ..utils.threads import MAX_PIXELS_AT_ONCE, images_at_once, map_in_threads
 from .conversions import to_instances
 
@@ -56,10 +56,14 @@ class InferenceModel(Pipeline):
     @cached_property
     def folded_layers(self) -> FrozenLayers | None:
         """The model's ResNet with its branches and its BN folded in, where that is possible."""
-        if isinstance(self.model, TakesFeatures):
-            with contextlib.suppress(CannotMerge):
-                return FrozenLayers(self.model, self.cfg)
-        return None
+        if not isinstance(self.model, TakesFeatures):
+            return None
+        try:
+            return FrozenLayers(self.model, self.cfg)
+        except CannotMerge:
+            return None
+        finally:  # Threads have heaps of their own, and cannot use what loading and folding freed.
+            return_freed_memory()
 
     def prepare_record(self, record: Record) -> PreparedImage:
         """Return a dataset record's image, which a loader's worker may have prepared already."""

@@ -67,9 +67,9 @@ torch.save([[script(x) for x in images], onnx], "found.pth")
 def test_stock_detectron2_alone_runs_merged(trained, scenes, tmp_path):
     x = torch.randn(1, 3, 64, 96)
     torch.save(x, tmp_path / "x.pth")
-    python("-c", STOCK_ONLY, trained / "merged", scenes, cwd=tmp_path)
+    python("-c", STOCK_ONLY, trained / "merged_best", scenes, cwd=tmp_path)
     stock = load(tmp_path / "stock.pth")
-    model, _ = Checkpoint.load(trained / "model_final.pth").detector()
+    model, _ = Checkpoint.load(trained / "model_best.pth").detector()
     for name, expected in model.backbone(x).items():
         assert_close(stock["features"][name], expected, 1e-4)
     for task, reported in json.loads((trained / "summary.json").read_text())["scores"].items():

@@ -25,11 +25,12 @@ SIZES = [(64, 64), (50, 90), (131, 77), (96, 128), (33, 200), (480, 640), (97, 6
 SIZES += [(1080, 607), (64, 96)]
 
 
-def model_like(trained, folder, masks=True, cascade=False):
+def model_like(trained, folder, masks=True, cascade=False, min_score=0.05):
     checkpoint = Checkpoint.load(trained / "model_final.pth")
     if cascade:
         as_cascade(checkpoint)
     settings = {"MODEL.MASK_ON": masks, "TEST.CROSS_CLASS_NMS": 0.7}
+    settings["MODEL.ROI_HEADS.SCORE_THRESH_TEST"] = min_score
     checkpoint.cfg = with_overrides(checkpoint.cfg, settings)
     checkpoint.model = {k: v for k, v in checkpoint.model.items() if masks or "mask_head" not in k}
     checkpoint.save(folder / "model_final.pth")
@@ -57,9 +58,9 @@ def assert_among(found, others):
 @pytest.mark.slow
 @pytest.mark.parametrize(("masks", "resize"), [(False, True), (True, True), (True, False)])
 def test_both_runtimes_agree_at_every_size(trained, scenes, tmp_path, masks, resize):
-    folder = export_model(
-        model_like(trained, tmp_path, masks, cascade=not masks), "onnx", resize=resize
-    )
+    # A threshold at which it finds objects of even five times the size that it was trained on.
+    source = model_like(trained, tmp_path, masks, cascade=not masks, min_score=0.01)
+    folder = export_model(source, "onnx", resize=resize)
     graphs = [OnnxGraph((folder / "model.onnx").read_bytes(), name, 1) for name in RUNTIMES]
     for image in images_of_all_sizes(scenes):
         first, second = (graph(image) for graph in graphs)
@@ -161,7 +162,8 @@ def test_resampling_is_pillows():
         length, new_length = draw.integers(1, draw.choice([8, 300]), 2).tolist()
         rgb = draw.integers(256, size=(length, 4, 3), dtype=np.uint8)
         expected = Image.fromarray(rgb).resize((4, new_length), Image.Resampling.BILINEAR)
-        actual = resample(torch.tensor(rgb).float(), torch.tensor(length), torch.tensor(new_length))
+        channels = torch.tensor(rgb).permute(2, 0, 1).float()
+        actual = resample(channels, torch.tensor(length), torch.tensor(new_length)).permute(1, 2, 0)
         # Only a value that lies half way may round the other way.
         assert np.abs(actual.numpy() - np.array(expected)).max() <= 1
 
