@@ -362,4 +362,6 @@ def build_inference_model(setup: EvalSetup) -> InferenceModel:
         trained_tile = setup.model.cfg.INPUT.TILE
     elif missing := load_weights(detector, setup.model, cfg, batches=list):
         raise UserError(f"{setup.path} has no {missing[0]} that fits this config.")
-    return InferenceModel(detector.eval(), cfg, trained_tile)
+    model = InferenceModel(detector.eval(), cfg, trained_tile)
+    model.free_unfolded_resnet()
+    return model

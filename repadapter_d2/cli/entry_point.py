@@ -10,7 +10,7 @@ from ..utils.argument_names import errors_name_flags
 from ..utils.errors import Interrupted, UserError
 from ..utils.resources import report_lack_of_memory
 from .arguments import parse_arguments
-from .shared import process_settings
+from .shared import import_libraries, process_settings
 
 NO_DETECTRON2 = (
     "Detectron2 is not installed: run `make env` in this project's checkout, or "
@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     # PyTorch's huge pages: otherwise a CPU step spends much of its time in page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    import_libraries()
     from ..utils.logs import console_log
 
     # `check` prints a report of its own.

@@ -2,7 +2,10 @@
 
 import argparse
 import contextlib
+import gc
+import importlib
 import logging
+import sys
 from collections.abc import Iterator
 
 RUN_HELP = "a run folder (its best model), a merged folder or a checkpoint"
@@ -51,6 +54,18 @@ def add_inference_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--tile", type=int, metavar="PX", help="detect on tiles of this side (default: as trained)")
     add("--device", help="such as cpu or cuda:1 (default: CUDA if there is any)")
+
+
+def import_libraries() -> None:
+    """Import PyTorch and Detectron2, and hide their objects from the garbage collector.
+
+    They last as long as the process, and looking through them takes a second of each command.
+    """
+    if "torch" not in sys.modules:
+        gc.disable()
+        importlib.import_module("detectron2.modeling")
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager

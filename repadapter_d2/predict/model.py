@@ -1,5 +1,6 @@
 """Run a PyTorch detector through the pipeline, for scoring and predicting alike."""
 
+import contextlib
 import math
 from collections import defaultdict
 from functools import cached_property
@@ -15,6 +16,7 @@ from PIL import Image
 from ..data.loader.mapper import Mapper
 from ..data.samples import Record
 from ..methods.base import CannotMerge
+from ..modeling.builders import find_resnet
 from ..modeling.feature_inputs import TakesFeatures
 from ..modeling.frozen_layers import FrozenLayers
 from ..standalone.detections import Detections
@@ -56,14 +58,16 @@ class InferenceModel(Pipeline):
     @cached_property
     def folded_layers(self) -> FrozenLayers | None:
         """The model's ResNet with its branches and its BN folded in, where that is possible."""
-        if not isinstance(self.model, TakesFeatures):
-            return None
-        try:
-            return FrozenLayers(self.model, self.cfg)
-        except CannotMerge:
-            return None
-        finally:  # Threads have heaps of their own, and cannot use what loading and folding freed.
-            return_freed_memory()
+        if isinstance(self.model, TakesFeatures):
+            with contextlib.suppress(CannotMerge):
+                return FrozenLayers(self.model, self.cfg)
+        return None
+
+    def free_unfolded_resnet(self) -> None:
+        """Drop the detector's own ResNet if only the folded one runs. Nothing else may need it."""
+        if self.on_cpu and self.folded_layers:
+            find_resnet(self.model)[1].to("meta")
+            return_freed_memory()  # Threads have heaps of their own, and could not use it.
 
     def prepare_record(self, record: Record) -> PreparedImage:
         """Return a dataset record's image, which a loader's worker may have prepared already."""
