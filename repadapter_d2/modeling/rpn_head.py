@@ -10,6 +10,9 @@ from torch.autograd.function import once_differentiable
 
 from ..layers.moments import pixel_rows
 
+#: The pixels are padded to a multiple of this, since oneDNN compiles a kernel for each new shape.
+PIXEL_MULTIPLE = 64
+
 
 class SparseGradientRPNHead(nn.Module):
     """The stock head of one 3x3 convolution, which scores every anchor and learns from few."""
@@ -47,8 +50,12 @@ class _TwoLayers(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, ...]:
         x, weight, hidden, last_weight = ctx.saved_tensors
-        image, row, column = d_y.abs().sum(1).nonzero().T
-        d_y, hidden = (each[image, :, row, column].to(weight.dtype) for each in (d_y, hidden))
+        found = d_y.abs().sum(1).nonzero()
+        image, row, column = F.pad(found, (0, 0, 0, -len(found) % PIXEL_MULTIPLE)).T
+        d_y, hidden = (each[image, :, row, column] for each in (d_y, hidden))
+        d_y[len(found) :] = 0
+        # In the type of the forward pass. Autograd converts each gradient to that of its input.
+        weight, last_weight = weight.to(hidden.dtype), last_weight.to(hidden.dtype)
         d_last_weight = (d_y.T @ hidden).view_as(last_weight)
         d_hidden = d_y @ last_weight.flatten(1) * hidden.sign()
 
@@ -60,7 +67,8 @@ class _TwoLayers(torch.autograd.Function):
         pixels = ((image[:, None, None] * height + inner_rows) * width + inner_columns).flatten()
 
         kernel = weight.permute(0, 2, 3, 1)
-        patches = (pixel_rows(x).index_select(0, pixels) * inside).view(len(d_y), kernel[0].numel())
+        patches = pixel_rows(x).index_select(0, pixels).to(weight.dtype).mul_(inside)
+        patches = patches.view(len(d_y), kernel[0].numel())
         d_weight = (d_hidden.T @ patches).view_as(kernel).permute(0, 3, 1, 2)
         d_patches = (d_hidden @ kernel.flatten(1)).view(-1, x.shape[1]).mul_(inside)
         # Not index_put_, whose threads add overlapping windows in any order.
