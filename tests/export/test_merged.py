@@ -200,7 +200,7 @@ def test_the_manuals_onnx_snippet_gives_predicts_results_without_pytorch(trained
 
 @pytest.mark.slow
 def test_int8_is_quantised_and_measured(trained, scenes, tmp_path, tmp_path_factory, capsys):
-    merged = shutil.copytree(trained / "merged", tmp_path_factory.mktemp("alone") / "merged")
+    merged = shutil.copytree(trained / "merged_best", tmp_path_factory.mktemp("alone") / "merged")
     command = ["export", str(merged), "--format", "onnx", "--int8", "--output", str(tmp_path)]
     assert main(command) == 2 and "--data" in capsys.readouterr().err
     assert main([*command, "--data", str(scenes)]) == 0

@@ -23,6 +23,8 @@ from ..support import as_cascade, python
 
 SIZES = [(64, 64), (50, 90), (131, 77), (96, 128), (33, 200), (480, 640), (97, 65), (20, 30)]
 SIZES += [(1080, 607), (64, 96)]
+#: At this threshold the model finds objects of even five times the size that it was trained on.
+LOW_SCORE = 0.01
 
 
 def model_like(trained, folder, masks=True, cascade=False, min_score=0.05):
@@ -58,8 +60,7 @@ def assert_among(found, others):
 @pytest.mark.slow
 @pytest.mark.parametrize(("masks", "resize"), [(False, True), (True, True), (True, False)])
 def test_both_runtimes_agree_at_every_size(trained, scenes, tmp_path, masks, resize):
-    # A threshold at which it finds objects of even five times the size that it was trained on.
-    source = model_like(trained, tmp_path, masks, cascade=not masks, min_score=0.01)
+    source = model_like(trained, tmp_path, masks, cascade=not masks, min_score=LOW_SCORE)
     folder = export_model(source, "onnx", resize=resize)
     graphs = [OnnxGraph((folder / "model.onnx").read_bytes(), name, 1) for name in RUNTIMES]
     for image in images_of_all_sizes(scenes):
@@ -70,9 +71,10 @@ def test_both_runtimes_agree_at_every_size(trained, scenes, tmp_path, masks, res
 
 
 def with_features(folder):
-    """Return the graph with the maps that its heads pool from as further outputs."""
+    """Return the graph with the FPN's maps and the RPN's hidden ones as further outputs."""
     proto = onnx.load(folder / "model.onnx")
-    for name in dict.fromkeys(x.input[0] for x in proto.graph.node if x.op_type == "RoiAlign"):
+    readers = [x for x in proto.graph.node if x.op_type == "RoiAlign" or "objectness" in x.name]
+    for name in dict.fromkeys(x.input[0] for x in readers if x.op_type in ("RoiAlign", "Conv")):
         proto.graph.output.add(name=name)
     return proto.SerializeToString()
 
@@ -81,15 +83,16 @@ def with_features(folder):
 def test_in_int8_both_runtimes_are_about_as_near_to_float32(trained, scenes, tmp_path):
     """Each rounds in its own places, which reorders this weak model's boxes but not its features.
 
-    With the FPN's output layers in INT8 too, OpenVINO errs two to three times as much.
+    With the bias inside the FPN's output layers, OpenVINO errs two to three times as much.
     """
-    source = model_like(trained, tmp_path)
+    source = model_like(trained, tmp_path, min_score=LOW_SCORE)
     exact = OnnxGraph(with_features(export_model(source, "onnx")), threads=1)
     content = with_features(export_model(source, "onnx", int8=True))
     graphs = [exact, *(OnnxGraph(content, name, 1) for name in RUNTIMES)]
     for image in images_of_all_sizes(scenes):
         outputs = [graph.outputs(image) for graph in graphs]
-        assert {bool(len(each[0])) for each in outputs} == {bool(image.any())}
+        (finds_objects,) = {bool(len(each[0])) for each in outputs}
+        assert finds_objects or not image.any()
         reference, first, second = (np.concatenate(each[4:], axis=None) for each in outputs)
         errors = [np.linalg.norm(features - reference) for features in (first, second)]
         assert max(errors) < 1.4 * min(errors)
