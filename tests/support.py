@@ -169,6 +169,16 @@ def zoo_file(name):
     return str(next(path for path in places if path.exists()))
 
 
+def assert_among(found, others):
+    """Match the better half of `found`. Near ties may decide which ones come last."""
+    for row in range((len(found) + 1) // 2):
+        is_same = np.abs(others.boxes - found.boxes[row]).max(axis=1) <= 0.05
+        is_same &= np.abs(others.scores - found.scores[row]) <= 1e-3
+        (other,) = np.flatnonzero(is_same & (others.classes == found.classes[row]))
+        if found.masks:
+            assert np.abs(others.masks[other][0][1] - found.masks[row][0][1]).max() <= 0.01
+
+
 def as_cascade(checkpoint):
     """Three stages that start from the trained one, and differ."""
     checkpoint.cfg.MODEL.ROI_HEADS.NAME = "CascadeROIHeads"

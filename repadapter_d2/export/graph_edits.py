@@ -27,14 +27,18 @@ def limit_nms(graph: Any, boxes: int) -> None:
 
 
 def add_bias_separately(graph: Any, convolution: Any) -> None:
-    """Move a convolution's bias into an Add that follows it."""
-    from onnx import helper
+    """Move a convolution's bias, if it has one, into an Add that follows it."""
+    from onnx import helper, numpy_helper
 
-    bias, (output,) = find_constant(graph, convolution.input.pop()), convolution.output
-    bias.dims.extend([1, 1])
-    convolution.output[0] = f"{output}_without_bias"
-    add = helper.make_node("Add", [convolution.output[0], bias.name], [output], f"{output}_bias")
-    graph.node.insert(list(graph.node).index(convolution) + 1, add)
+    if len(convolution.input) < 3:
+        return
+    bias, (output,) = convolution.input.pop(), convolution.output
+    shape, column, without_bias = (f"{output}_{x}" for x in ("shape", "bias", "without_bias"))
+    graph.initializer.append(numpy_helper.from_array(np.array([-1, 1, 1]), shape))
+    convolution.output[0] = without_bias
+    after = list(graph.node).index(convolution) + 1
+    graph.node.insert(after, helper.make_node("Reshape", [bias, shape], [column]))
+    graph.node.insert(after + 1, helper.make_node("Add", [without_bias, column], [output]))
 
 
 def pad_to_four_channels(graph: Any, convolution: Any) -> None:

@@ -13,12 +13,12 @@ from repadapter_d2.export.measure import MeasuredGraph
 from repadapter_d2.export.onnx import build_verified_graph, onnx_description
 from repadapter_d2.export.traceable import tensor_detector
 from repadapter_d2.export.traced_heads import classify
+from repadapter_d2.modeling.detector import build_detector
 from repadapter_d2.runs.checkpoint import Checkpoint
 from repadapter_d2.standalone.onnx_graph import RUNTIMES, OnnxGraph
 from repadapter_d2.standalone.pipeline import channels_first
 
-from ..support import as_cascade
-from .test_runtimes import assert_among
+from ..support import as_cascade, assert_among
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +46,18 @@ def test_the_edits_before_quantising_change_no_detection(cascade, pixels):
     edited, plain = (OnnxGraph(graph)(pixels) for graph in (proto.SerializeToString(), cascade[2]))
     assert len(edited) == len(plain) > 0
     assert_among(edited, plain)
+
+
+@pytest.mark.parametrize("norm", ["", "GN"])
+def test_an_fpn_with_equal_biases_or_with_none_is_quantised(cascade, pixels, norm):
+    """The exporter stores equal tensors once, and a convolution before GroupNorm has no bias."""
+    settings = {"MODEL.FPN.NORM": norm, "MODEL.FPN.OUT_CHANNELS": 32}
+    cfg = with_overrides(cascade[1], settings | {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0})
+    model = build_detector(cfg).eval()
+    model.backbone.bottom_up.load_state_dict(cascade[0].backbone.bottom_up.state_dict())
+    graph = int8.quantise(build_verified_graph(model, cfg, True)[0], iter([{"image": pixels}]))
+    for runtime in RUNTIMES:
+        assert len(OnnxGraph(graph, runtime)(pixels))
 
 
 @torch.no_grad()

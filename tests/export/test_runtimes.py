@@ -19,7 +19,7 @@ from repadapter_d2.standalone.detections import Detections, nms_across_classes
 from repadapter_d2.standalone.onnx_graph import RUNTIMES, OnnxGraph
 from repadapter_d2.standalone.pipeline import channels_first
 
-from ..support import as_cascade, python
+from ..support import as_cascade, assert_among, python
 
 SIZES = [(64, 64), (50, 90), (131, 77), (96, 128), (33, 200), (480, 640), (97, 65), (20, 30)]
 SIZES += [(1080, 607), (64, 96)]
@@ -45,16 +45,6 @@ def images_of_all_sizes(scenes):
     images = [np.array(Image.open(x).resize(size)) for x, size in zip(photos, SIZES, strict=False)]
     images.insert(4, np.zeros((70, 70, 3), np.uint8))
     return [channels_first(rgb, "RGB") for rgb in images]
-
-
-def assert_among(found, others):
-    """Match the better half of `found`. Near ties may decide which ones come last."""
-    for row in range((len(found) + 1) // 2):
-        is_same = np.abs(others.boxes - found.boxes[row]).max(axis=1) <= 0.05
-        is_same &= np.abs(others.scores - found.scores[row]) <= 1e-3
-        (other,) = np.flatnonzero(is_same & (others.classes == found.classes[row]))
-        if found.masks:
-            assert np.abs(others.masks[other][0][1] - found.masks[row][0][1]).max() <= 0.01
 
 
 @pytest.mark.slow
