@@ -12,7 +12,6 @@ from start to exit, beside the bare graph on the same images, read and resized b
 import argparse
 import importlib.util
 import math
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -89,10 +88,10 @@ def measure(args, scratch):
             start = time.perf_counter()
             model(image)
             seconds[name].append(time.perf_counter() - start)
-    medians = {name: statistics.median(values) for name, values in seconds.items()}
-    print(f"{THREADS} threads")
-    for name, median in medians.items():
-        print(f"{name:21}{1000 * median:5.0f} ms  {median / medians[reference]:.2f} of {reference}")
+    print(f"{THREADS} threads. Each ratio is the median over the images, to {reference}.")
+    for name, own in seconds.items():
+        ratio = np.median(np.divide(own, seconds[reference]))
+        print(f"{name:21}{1000 * np.median(own):5.0f} ms  {ratio:.2f}")
     time_predict(scratch / "int8", args.images, cfg)
 
 
