@@ -49,7 +49,7 @@ class Int8ResNet:
         # Threads that wait actively would take the cores from PyTorch's.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         model = graph.serialised(outputs)
-        # That one would round before the stem's pooling, to a kernel that takes 20 times as long.
+        # The disabled optimizer would round before the stem's pooling, which is far slower in INT8.
         self.session = onnxruntime.InferenceSession(
             model,
             options,
