@@ -12,7 +12,7 @@ __version__ = "0.2.0"
 
 _MODULE_OF = {
     "train": "api",
-    "Run": "api",
+    "Run": "trained_run",
     "cross_validate": "folds",
     "add_repadapter_config": "config",
     "adapt_resnet": "modeling.builders",

@@ -14,7 +14,7 @@ from detectron2.config import CfgNode
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
-from .api import Run, train_user_config
+from .api import train_user_config
 from .config.defaults import default_values
 from .config.load import DataFolders, UserConfig, load_config, read_user_config
 from .config.nodes import as_builtins, flatten
@@ -26,6 +26,7 @@ from .evaluation.plots import save_figure
 from .evaluation.scores import TITLES, primary_metric, primary_task
 from .methods import build_method
 from .runs.folder import RunFolder
+from .trained_run import Run
 from .utils.errors import Diverged, UserError
 from .utils.files import write_atomically, write_json
 from .utils.logs import logger

@@ -11,7 +11,7 @@ import yaml
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from .api import build_inference_model, train_user_config
+from .api import train_user_config
 from .config.load import DataFolders, UserConfig, read_user_config
 from .config.nodes import with_overrides
 from .config.values import add_flag
@@ -26,6 +26,7 @@ from .evaluation.scores import TITLES, format_scores, primary_metric, primary_ta
 from .evaluation.setup import plan_evaluation
 from .runs.folder import RunFolder
 from .runs.lock import FolderLock
+from .trained_run import build_inference_model
 from .utils.argument_names import errors_name_arguments
 from .utils.comm import from_main_rank
 from .utils.errors import UserError

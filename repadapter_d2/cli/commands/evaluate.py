@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ...api import Run
     from ...config.values import parse_overrides
+    from ...trained_run import Run
 
     folder, words = args.folder, args.overrides
     if len(words) % 2 and folder:  # With no DIR, argparse took the first KEY for it.
