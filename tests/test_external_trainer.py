@@ -73,7 +73,10 @@ def pointed(scenes, tmp_path_factory):
         "pointed", lambda: [x | {"sem_seg_file_name": str(stuff)} for x in records]
     )
     MetadataCatalog.get("pointed").set(keypoint_names=POINTS, keypoint_flip_map=[POINTS[:2]])
-    return folder
+    yield folder
+    # A worker that takes over another's tests can come back to this file, and set this up again.
+    DatasetCatalog.remove("pointed")
+    MetadataCatalog.remove("pointed")
 
 
 def zoo_config(name, output, settings=None):
