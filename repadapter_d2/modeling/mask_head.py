@@ -18,7 +18,9 @@ class MaskHead(MaskRCNNConvUpsampleHead):
     """
 
     def __init__(self, cfg: CfgNode, stock: MaskRCNNConvUpsampleHead) -> None:
-        super().__init__(cfg, ShapeSpec(channels=stock[0].in_channels))
+        with torch.device("meta"):  # Draws no random numbers, so a seed gives the stock weights.
+            super().__init__(cfg, ShapeSpec(channels=stock[0].in_channels))
+        self.load_state_dict(stock.state_dict(), assign=True)
         self.dice_weight = cfg.MODEL.ROI_MASK_HEAD.DICE_WEIGHT
 
     def layers(self, x: Tensor) -> Tensor:

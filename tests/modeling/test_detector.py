@@ -94,3 +94,15 @@ def test_the_fast_detector_has_the_stock_ones_losses_and_gradients(scenes, heads
             sum(model(batch).values()).backward()
     for mine, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
         assert_close(mine.grad, theirs.grad, 1e-3)
+
+
+@pytest.mark.parametrize("heads", [{}, GROUP_NORM_HEADS], ids=["plain", "GroupNorm"])
+def test_a_seed_gives_the_mask_head_its_stock_weights(scenes, heads):
+    cfg, states = tiny_config(scenes, "unused", heads), []
+    starting_weights(cfg)
+    for build in (build_detector, build_model):
+        torch.manual_seed(0)
+        mask_head = build(cfg).roi_heads.mask_head
+        assert all(parameter.requires_grad for parameter in mask_head.parameters())
+        states.append(mask_head.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
