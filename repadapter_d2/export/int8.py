@@ -44,15 +44,13 @@ def write_int8(model: Any, cfg: CfgNode, folder: Path, resize: bool = True) -> N
     """Export, quantise, score before and after, and write. The config's data must be loaded."""
     float_graph, _ = build_verified_graph(model, cfg, resize)
     description = onnx_description(cfg, resize)
-    int8_graph = build_int8_graph(float_graph, description, model, cfg)
+    int8_graph, int8_ap = build_int8_graph(float_graph, description, model, cfg)
     report: dict[str, Any] = {"format": 1}
     if validation_sets(cfg):
         for name, graph in (("float32", float_graph), ("int8", int8_graph)):
-            measured, megabytes = (
-                MeasuredGraph(OnnxExport.of(graph, description), cfg),
-                len(graph) / 1e6,
-            )
-            milliseconds, ap = measured.milliseconds(), measured.ap()
+            measured = MeasuredGraph(OnnxExport.of(graph, description), cfg)
+            milliseconds, megabytes = measured.milliseconds(), len(graph) / 1e6
+            ap = int8_ap if name == "int8" else measured.ap()
             report[name] = {"AP": ap, "milliseconds": milliseconds, "megabytes": megabytes}
             logger.info(f"{name:8}AP {ap:.1f}, {milliseconds:.0f} ms an image, {megabytes:.0f} MB")
         loss = report["float32"]["AP"] - report["int8"]["AP"]
@@ -63,11 +61,17 @@ def write_int8(model: Any, cfg: CfgNode, folder: Path, resize: bool = True) -> N
     write_onnx_folder(folder, int8_graph, description, {"int8.json": json_text(report)})
 
 
-def build_int8_graph(graph: bytes, description: dict[str, Any], model: Any, cfg: CfgNode) -> bytes:
-    """Quantise a graph, and give it the faster box heads if they keep its validation AP."""
+def build_int8_graph(
+    graph: bytes, description: dict[str, Any], model: Any, cfg: CfgNode
+) -> tuple[bytes, float | None]:
+    """Quantise a graph, and give it the faster box heads if they keep its validation AP.
+
+    Returns:
+        The graph, and its AP if there is a validation split.
+    """
     plain = quantise(graph, calibration_inputs(model, cfg))
     if not validation_sets(cfg):
-        return plain
+        return plain, None
     faster = with_faster_heads(plain, cfg)
     plain_ap, faster_ap = (
         MeasuredGraph(OnnxExport.of(each, description), cfg).ap() for each in (plain, faster)
@@ -77,7 +81,7 @@ def build_int8_graph(graph: bytes, description: dict[str, Any], model: Any, cfg:
         f"In INT8, AP is {plain_ap:.1f}, and {faster_ap:.1f} with faster box heads, "
         f"{'which are used' if is_used else 'so they are not used'}."
     )
-    return faster if is_used else plain
+    return (faster, faster_ap) if is_used else (plain, plain_ap)
 
 
 def with_faster_heads(graph: bytes, cfg: CfgNode) -> bytes:

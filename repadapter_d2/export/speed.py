@@ -122,7 +122,7 @@ def write_for_speed(
         raise UserError("--fps measures on a validation split, and there is none. Give --data.")
     float_graph, _ = build_verified_graph(model, cfg, resize)
     graphs = {} if int8 else {"float32": float_graph}
-    graphs["int8"] = build_int8_graph(float_graph, onnx_description(cfg, resize), model, cfg)
+    graphs["int8"], _ = build_int8_graph(float_graph, onnx_description(cfg, resize), model, cfg)
     search, own_size = Search(graphs, cfg, resize, 1000 / fps), cfg.INPUT.MIN_SIZE_TEST
     logger.info(f"Measuring on {torch.get_num_threads()} threads. Keep this machine idle.")
     candidates = list(search.candidates([own_size] if one_size else sizes_to_try(own_size)))

@@ -94,4 +94,4 @@ def test_they_are_used_only_if_they_keep_the_ap(cascade, monkeypatch, loss, is_u
         MeasuredGraph, "ap", lambda self: 30 - loss * (self.model.export.graph != graph)
     )
     chosen = int8.build_int8_graph(graph, onnx_description(cfg, True), model, cfg)
-    assert chosen == (int8.with_faster_heads(graph, cfg) if is_used else graph)
+    assert chosen == ((int8.with_faster_heads(graph, cfg), 30 - loss) if is_used else (graph, 30))
