@@ -208,5 +208,6 @@ def _rounded_with_same_sums(kernel: Tensor) -> Tensor:
     if exact.shape[2] > 1:
         errors = exact - levels
         direction = errors.sum(2, keepdim=True).round().sign()
-        levels.scatter_add_(2, (errors * direction).argmax(2, keepdim=True), direction)
+        worst = (errors * direction).max(2, keepdim=True).indices  # `argmax` is far slower here.
+        levels.scatter_add_(2, worst, direction)
     return levels.clamp_(-WEIGHT_LEVELS, WEIGHT_LEVELS).reshape(kernel.shape)
