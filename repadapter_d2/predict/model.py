@@ -93,7 +93,10 @@ class InferenceModel(Pipeline):
             def run_one(rgb: np.ndarray) -> Detections:
                 return run_detectron2(self.model, [as_input(self.model_input(rgb))])[0]
 
-            return map_in_threads(run_one, images, self.at_once)
+            found = map_in_threads(run_one, images, self.at_once)
+            if len(images) > 1:  # Images of many sizes leave gaps in each thread's heap.
+                return_freed_memory()
+            return found
         # Padding changes the features near an image's edge. So images run together only if each
         # would be padded to the same shape alone.
         multiple = self.model.backbone.size_divisibility or 1
