@@ -65,6 +65,7 @@ class InferenceModel(Pipeline):
 
     def free_unfolded_resnet(self) -> None:
         """Drop the detector's own ResNet if only the folded one runs. Nothing else may need it."""
+        return_freed_memory()  # While it folds, there are two copies of the ResNet.
         if self.on_cpu and self.folded_layers:
             find_resnet(self.model)[1].to("meta")
             return_freed_memory()  # Threads have heaps of their own, and could not use it.
