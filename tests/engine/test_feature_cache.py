@@ -24,6 +24,7 @@ from repadapter_d2.modeling.detector import build_detector
 from repadapter_d2.modeling.feature_inputs import Features, padded_batch
 from repadapter_d2.modeling.frozen_layers import FrozenLayers
 from repadapter_d2.planner.plan import plan_new_run
+from repadapter_d2.predict.model import InferenceModel
 from repadapter_d2.utils.seeds import reseed
 
 from ..support import CONFIG, TINY, assert_close, load, randomise_norms
@@ -201,11 +202,17 @@ def test_validation_reuses_features_and_the_final_score_is_the_deployed_models(
     options |= {"SOLVER.MAX_ITER": 3, "TEST.EVAL_PERIOD": 1, "SOLVER.IMS_PER_BATCH": 2}
     computed, evaluate_model, compute = [], checkpointing.evaluate_model, FeatureCache.compute
 
-    def counting(*arguments):
+    scores = []
+
+    def counting(cfg, model, *arguments):
         computed.append(0)
         with monkeypatch.context() as patch:
             patch.setattr(FeatureCache, "compute", lambda *x: computed.append(1) or compute(*x))
-            return evaluate_model(*arguments)
+            results = evaluate_model(cfg, model, *arguments)
+        # Now, since each validation follows a recalibration of BN on other images.
+        exact = evaluate_model(cfg, InferenceModel(model.model, cfg), *arguments)
+        scores.append([each[0].scores["segm"]["AP"] for each in (results, exact)])
+        return results
 
     monkeypatch.setattr(checkpointing, "evaluate_model", counting)
     run = repadapter_d2.train(
@@ -217,4 +224,5 @@ def test_validation_reuses_features_and_the_final_score_is_the_deployed_models(
     assert best["step"] < 3 or not hooks
     lines = map(json.loads, (run.path / "metrics.json").read_text().splitlines())
     first = next(line["segm/AP"] for line in lines if "segm/AP" in line)
-    assert first == pytest.approx(best["AP"], rel=0.25)
+    from_cache, deployed = scores[0]
+    assert first == from_cache == pytest.approx(deployed, rel=0.25) and deployed > 0

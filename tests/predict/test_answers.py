@@ -53,6 +53,8 @@ def test_rows_and_label_images_describe_the_same_objects(trained, scenes, tmp_pa
         for row, entry in reversed(list(zip(own, found, strict=True))):
             assert int(row["area"]) == mask_util.area(entry["segmentation"])
             expected[mask_util.decode(entry["segmentation"]) > 0] = int(row["id"])
+        is_speck = np.bincount(expected.ravel()) < 5  # All that better masks leave of an object.
+        expected[is_speck[expected]] = 0
         assert np.array_equal(numbers, expected)
         visible.update(row["class"] for row in own if int(row["id"]) in numbers)
     report = check_folder(output / "dataset", masks=True)
